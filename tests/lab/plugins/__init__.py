@@ -1,0 +1,1 @@
+"""Stand-ins for Pulumi's command and docker plugins, for machines that cannot install those."""
