@@ -1,0 +1,107 @@
+"""POST /v1/completions: no chat template and no adapter, so gpt-oss answers in raw harmony."""
+
+import re
+from collections.abc import Iterator
+
+from . import model, protocol
+from .executor import Executor, Refusal
+from .host import Json
+
+MARKERS = {
+    "<|return|>": 200002,
+    "<|constrain|>": 200003,
+    "<|channel|>": 200005,
+    "<|start|>": 200006,
+    "<|end|>": 200007,
+    "<|message|>": 200008,
+    "<|call|>": 200012,
+}
+
+
+def complete(executor: Executor, body: object) -> Json | Iterator[Json]:
+    request = protocol.validate(body, "prompt", "suffix detokenize return_context_logits")
+    prompts = request["prompt"]
+    if isinstance(prompts, str) or isinstance(prompts[0], int):
+        prompts = [prompts]
+    envelope = protocol.envelope(request, "cmpl", "text_completion")
+    scripts = [_script(executor, request, prompt) for prompt in prompts]
+    usage = protocol.usage(sum(map(_length, prompts)), sum(len(tokens) for tokens, _ in scripts))
+    if request.get("stream"):
+        return _stream(executor, request, scripts, envelope, usage)
+    choices = []
+    for index, (tokens, ending) in enumerate(scripts):
+        steps = len(list(executor.run(tokens)))
+        choice = _choice(request, index, tokens, len(tokens) / max(steps, 1)) | ending
+        if request.get("echo"):
+            choice["text"] = prompts[index] + choice["text"]
+        choices.append(choice)
+    return envelope | {"choices": choices, "usage": usage}
+
+
+def _stream(
+    executor: Executor,
+    request: Json,
+    scripts: list[tuple[list[str], Json]],
+    envelope: Json,
+    usage: Json,
+) -> Iterator[Json]:
+    for index, (tokens, ending) in enumerate(scripts):
+        done = 0
+        for count, step in enumerate(executor.run(tokens), 1):
+            done += len(step)
+            choice = _choice(request, index, list(step), done / count)
+            yield envelope | {"choices": [choice | (ending if done == len(tokens) else {})]}
+    if request.get("stream_options") is not None:
+        yield envelope | {"choices": [], "usage": usage}
+
+
+def _length(prompt: str | list[int]) -> int:
+    return len(model.split(prompt) if isinstance(prompt, str) else prompt)
+
+
+def _script(executor: Executor, request: Json, prompt: str | list[int]) -> tuple[list[str], Json]:
+    """The tokens of one reply, and the fields that say why it ended."""
+    if not executor.admit(_length(prompt)):
+        return [], {"finish_reason": "stop", "stop_reason": None}
+    harmony = executor.config["model_type"] == "gpt_oss"
+    if not isinstance(prompt, str):
+        if request.get("echo"):
+            raise Refusal('can only concatenate list (not "str") to list')
+        prompt = model.vocabulary().decode(prompt) if harmony else ""
+    if harmony and prompt.endswith("<|start|>assistant"):
+        tokens = _harmony(request, prompt, executor.greedy)
+    else:
+        tokens = model.answer(request, prompt, None, greedy=executor.greedy)
+    limit, stops = model.limit(request), request.get("stop_token_ids") or []
+    for position, token in enumerate(tokens[:limit]):
+        if MARKERS.get(token) in stops:
+            end = position + bool(request.get("include_stop_str_in_output"))
+            return tokens[:end], {"finish_reason": "stop", "stop_reason": MARKERS[token]}
+        if token in ("<|return|>", "<|call|>"):  # the model's own end of text
+            return tokens[:position], {"finish_reason": "stop", "stop_reason": None}
+    finish = "length" if len(tokens) >= limit else "stop"
+    return tokens[:limit], {"finish_reason": finish, "stop_reason": None}
+
+
+def _harmony(request: Json, prompt: str, greedy: bool) -> list[str]:
+    opening = f"<|channel|>analysis<|message|>{model.THOUGHT}<|end|><|start|>assistant<|channel|>"
+    last = prompt.split("<|start|>")[-2]
+    result = re.fullmatch(r"functions\.\S+ to=assistant.*<\|message\|>(.*)<\|end\|>", last, re.S)
+    tool = re.search(r"namespace functions \{.*?type ([\w-]+) = \((.*?)\) => any", prompt, re.S)
+    if tool and not result:
+        arguments = model.tool_arguments(re.findall(r"^(\w+): ", tool[2], re.M))
+        call = f"commentary to=functions.{tool[1]} <|constrain|>json<|message|>{arguments}<|call|>"
+        return model.split(opening + call)
+    answer = model.answer(request, last, result[1] if result else None, greedy=greedy)
+    return [*model.split(f"{opening}final<|message|>"), *answer, "<|return|>"]
+
+
+def _choice(request: Json, index: int, tokens: list[str], speed: float) -> Json:
+    choice = {"index": index, "text": "", "token_ids": None, "avg_decoded_tokens_per_iter": speed}
+    if not request.get("detokenize", True):
+        ids = model.vocabulary().encode("".join(tokens), allowed_special="all")
+        return choice | {"token_ids": ids}
+    marker = " {} " if request.get("spaces_between_special_tokens", True) else "{}"
+    marker = "" if request.get("skip_special_tokens", True) else marker
+    text = "".join(marker.format(token) if token in MARKERS else token for token in tokens)
+    return choice | {"text": text}

@@ -1,0 +1,89 @@
+"""Runs the stand-in engine on this machine, with no lab, for unit tests."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from ..hub import Hub
+
+
+class Loopback:
+    """A host in a folder: one GPU, an empty cache, and an engine that loads at once."""
+
+    def __init__(self, folder: Path, version: str = "1.3.0rc12") -> None:
+        self.folder = folder
+        (folder / "faults").mkdir()
+        (folder / "gpus.json").write_text('[{"name": "NVIDIA GB10", "compute_cap": "12.1"}]')
+        (folder / "tensorrt_llm.py").write_text(f"__version__ = {version!r}\n")
+        self.fault("slow-load", "0")
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            self.port = free.getsockname()[1]
+        self.url = f"http://127.0.0.1:{self.port}/v1"
+        self.environment = {
+            "PATH": os.environ["PATH"],
+            "HOME": str(folder),
+            "PYTHONPATH": f"{folder}{os.pathsep}{Path(__file__).parents[1]}",
+            "LAB_DIR": str(folder),
+            "HF_HUB_CACHE": str(folder / "hub"),
+            "HF_HUB_OFFLINE": "1",
+        }
+
+    @property
+    def log(self) -> str:
+        return (self.folder / "log").read_text()
+
+    def fault(self, name: str, content: str = "") -> None:
+        (self.folder / "faults" / name).write_text(content)
+
+    def cache(self, model: str) -> Path:
+        """Put a model in the cache, and return its snapshot."""
+        commit, files = Hub().snapshot(model)
+        repo = self.folder / "hub" / f"models--{model.replace('/', '--')}"
+        contents = {
+            f"snapshots/{commit}/{n}": b"".join(f.read(0, f.size)) for n, f in files.items()
+        }
+        for name, content in (contents | {"refs/main": commit.encode()}).items():
+            (repo / name).parent.mkdir(parents=True, exist_ok=True)
+            (repo / name).write_bytes(content)
+        return repo / "snapshots" / commit
+
+    @contextlib.contextmanager
+    def start(
+        self, model: str, *flags: str, options: object = None, launcher: Sequence[str] = ()
+    ) -> Iterator[subprocess.Popen[bytes]]:
+        """Start trtllm-serve, and end all its processes afterwards."""
+        command = [*launcher, sys.executable, "-m", "engine.serve", model, *flags]
+        command += ["--host", "127.0.0.1", "--port", str(self.port)]
+        if options is not None:
+            (self.folder / "options.yaml").write_text(json.dumps(options))
+            command += ["--config", str(self.folder / "options.yaml")]
+        with (self.folder / "log").open("w") as log:
+            server = subprocess.Popen(
+                command, env=self.environment, stdout=log, stderr=log, start_new_session=True
+            )
+        try:
+            yield server
+        finally:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(server.pid, signal.SIGTERM)
+            server.wait()
+
+    @contextlib.contextmanager
+    def serving(
+        self, model: str, *flags: str, options: object = None, launcher: Sequence[str] = ()
+    ) -> Iterator[subprocess.Popen[bytes]]:
+        """Cache a model, start the server and wait until it listens."""
+        self.cache(model)
+        with self.start(model, *flags, options=options, launcher=launcher) as server:
+            deadline = time.monotonic() + 60
+            while "Application startup complete" not in self.log:
+                assert server.poll() is None and time.monotonic() < deadline, self.log
+                time.sleep(0.02)
+            yield server

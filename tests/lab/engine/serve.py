@@ -1,0 +1,108 @@
+"""trtllm-serve: check the arguments, bind the port, load on every rank, and only then listen."""
+
+import contextlib
+import importlib
+import json
+import os
+import signal
+import socket
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import asdict
+
+from . import api, channel, host
+from .arguments import Arguments, UsageError, parse
+from .executor import Executor
+from .host import Fatal, Json, log, say
+
+
+def serve(argv: list[str]) -> None:
+    host.gpus()
+    version = importlib.import_module("tensorrt_llm").__version__
+    say(f"[TensorRT-LLM] TensorRT LLM version: {version}")
+    arguments = parse(argv, version)
+    (host.LAB / "faults/zombie").unlink(missing_ok=True)
+    start = {"time": time.time(), "argv": argv, "options": arguments.options, "version": version}
+    with (host.LAB / "starts.jsonl").open("a") as starts:
+        starts.write(json.dumps(start | {"ranks": arguments.ranks}) + "\n")
+    with _bind(arguments) as listener, _ranks(arguments.ranks) as ranks:
+        executor = Executor(arguments, _load(ranks, arguments), ranks)
+        say(f"INFO:     Started server process [{os.getpid()}]")
+        say("INFO:     Waiting for application startup.")
+        listener.listen(2048)
+        say("INFO:     Application startup complete.")
+        api.serve(listener, executor, version)
+
+
+def _bind(arguments: Arguments) -> socket.socket:
+    """Without SO_REUSEADDR, so connections that the last server closed keep the port for 60 s."""
+    address, port = arguments.values["host"], arguments.values["port"]
+    listener = socket.socket()
+    try:
+        listener.bind((address, port))
+    except OSError as error:
+        raise Fatal(f"RuntimeError: Failed to bind socket to {address}:{port}: {error}") from None
+    return listener
+
+
+@contextlib.contextmanager
+def _ranks(count: int) -> Iterator[channel.Channel]:
+    log(f"start MpiSession with {count} workers")
+    if channel.ADDRESS in os.environ:
+        yield channel.to_parent()
+        return
+    command = [sys.executable, "-m", f"{__package__}.worker"]
+    if count > 1:
+        local = ["--allow-run-as-root", "--host", f"localhost:{count}", "--bind-to", "none"]
+        command = ["mpirun", *local, "--oversubscribe", "-np", str(count), *command]
+    child, ranks = channel.to_child(command, os.environ)
+    try:
+        if not ranks:
+            raise Fatal("RuntimeError: Executor worker died during initialization")
+        yield ranks
+    finally:
+        child.terminate()
+
+
+def _load(ranks: channel.Channel, arguments: Arguments) -> Json:
+    def order(verb: str, given: Json) -> Json:
+        try:
+            ranks.send({"do": verb, "arguments": asdict(arguments)} | given)
+            reply: Json = ranks.receive()
+        except ConnectionError:
+            raise Fatal("RuntimeError: Executor worker died during initialization") from None
+        if verb == "load":
+            log("get signal from executor worker")
+        if "error" in reply:
+            raise Fatal(f"{reply['error']}\nRuntimeError: Executor worker returned error")
+        return reply
+
+    found = order("resolve", {})
+    if found["ranks"] != arguments.ranks:
+        raise Fatal(
+            f"AssertionError: the MPI world size ({found['ranks']}) must equal "
+            f"tp_size * pp_size ({arguments.ranks})"
+        )
+    return order("load", found)
+
+
+def _shut_down(*_: object) -> None:
+    say("INFO:     Shutting down")
+    sys.exit(0)
+
+
+def main() -> int:
+    signal.signal(signal.SIGTERM, _shut_down)
+    try:
+        serve(sys.argv[1:])
+    except UsageError as error:
+        say(f"Usage: trtllm-serve serve [OPTIONS] MODEL\n\n{error}")
+        return 2
+    except Fatal as error:
+        say(f"Traceback (most recent call last):\n{error}")
+    return 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
