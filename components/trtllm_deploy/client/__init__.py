@@ -1,0 +1,1 @@
+"""Talks to hosts and endpoints from the controller."""
