@@ -126,7 +126,7 @@ async def _dial(to: Properties, options: dict[str, Any]) -> Connection:
     try:
         return await asyncssh.connect(host, port, sock=link, **options)
     except (OSError, ValueError, asyncssh.Error) as error:
-        raise Failure(f"ssh: handshake failed: {_handshake_failure(error)}") from None
+        raise Failure(f"ssh: handshake failed: {_handshake_failure(error, options)}") from None
 
 
 async def _hop(proxy: Connection, to: Properties, options: dict[str, Any]) -> Connection:
@@ -137,14 +137,17 @@ async def _hop(proxy: Connection, to: Properties, options: dict[str, Any]) -> Co
     except (OSError, ValueError, asyncssh.Error) as error:
         # The real one retries the handshake on the channel that the first failure closed.
         retried = to.get("dialErrorLimit", 10) != 0
-        cause = "EOF" if retried else _handshake_failure(error)
+        cause = "EOF" if retried else _handshake_failure(error, options)
         raise Failure(f"ssh: handshake failed: {cause}") from None
 
 
-def _handshake_failure(error: Exception) -> str:
+def _handshake_failure(error: Exception, options: dict[str, Any]) -> str:
     if isinstance(error, asyncssh.HostKeyNotVerifiable):
         return "ssh: host key mismatch"
-    if isinstance(error, asyncssh.KeyExchangeFailed):
+    hung_up = isinstance(error, asyncssh.ConnectionLost | ConnectionError)
+    if isinstance(error, asyncssh.KeyExchangeFailed) or (
+        hung_up and options.get("server_host_key_algs") == ["ssh-rsa"]
+    ):
         return "ssh: no common algorithm for host key"
     if isinstance(error, asyncssh.PermissionDenied):
         return (

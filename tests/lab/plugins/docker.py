@@ -89,8 +89,9 @@ class _Daemon:
         api.sock, pipe = socket.socketpair()
         api.sock.settimeout(self.timeout)
         with pipe:
+            end = pipe.fileno()
             ssh = subprocess.Popen(
-                command, stdin=pipe, stdout=pipe, stderr=subprocess.PIPE, start_new_session=True
+                command, stdin=end, stdout=end, stderr=subprocess.PIPE, start_new_session=True
             )
         header = base64.urlsafe_b64encode(json.dumps(login or {}).encode()).decode()
         try:
