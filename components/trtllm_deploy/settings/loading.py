@@ -1,0 +1,153 @@
+"""From Pulumi's config to settings, or to one error that lists every mistake."""
+
+import json
+import re
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, get_args, get_origin
+
+import pydantic
+from pydantic.alias_generators import to_camel
+
+from ..node.errors import Failure
+from . import upstream
+from .checks import check_settings, notes
+from .fields import SALVAGE, TWICE, Model, fold, nearest, trim
+from .models import Settings
+from .secrets import SECRETS, clean_secret, secret_key
+from .serve import NAMES
+
+_STRUCTURES = ("hosts", "speculative", "serve", "options", "env", "mounts", "gateway", "skipchecks")
+_BLOCK = "write a block of `key: value` lines, indented below it"
+_REMEDIES = {
+    "missing": "is required; add it",
+    "too_short": "is empty; add an entry",
+    "dict_type": _BLOCK,
+    "model_type": _BLOCK,
+    "list_type": "write a list, with a dash before each entry",
+    "string_type": "write one piece of text",
+    "int": "write a whole number, with no unit or separators",
+    "float": "write a number with a decimal point, such as 0.9",
+    "bool": "write true or false",
+}
+
+
+class SettingsError(Failure):
+    """The stack's settings cannot be deployed."""
+
+
+@dataclass(frozen=True)
+class Loaded:
+    settings: Settings
+    secrets: dict[str, str] = field(repr=False)
+    warnings: list[str]
+    notes: list[str]
+
+
+def load(config: Mapping[str, str], secret_keys: Collection[str]) -> Loaded:
+    """Read the project's config: keys without the prefix, and structures as JSON text."""
+    secrets, problems = _read_secrets(config, secret_keys)
+    data = {key: _parse(key, text) for key, text in config.items() if not secret_key(key)}
+    hidden = set()
+    known = {fold(name) for name in Settings.model_fields}
+    for key in [key for key in data if key in secret_keys and fold(key) in known]:
+        hidden.add(fold(key))
+        del data[key]
+        problems.append(
+            f"{key}: is or holds a secret, which would be shown and stored in the clear; "
+            f"set it without --secret. The secrets are {', '.join(SECRETS)}"
+        )
+    try:
+        settings = Settings.model_validate(data)
+    except pydantic.ValidationError as invalid:
+        for error in invalid.errors():
+            if fold(str(error["loc"][0])) not in hidden:
+                problems += _explain(error)
+        settings = Settings.model_validate(data, context=SALVAGE)
+    found = check_settings(settings, secrets)
+    # A fabric that was refused above would be reported again here, as missing.
+    refused = any(re.match(r"hosts\[\d+\]\.fabric", problem) for problem in problems)
+    problems += [e for e in found.errors if not (refused and e.startswith("hosts: no fabric"))]
+    if problems:
+        lines = "".join(f"\n  - {problem}" for problem in problems)
+        raise SettingsError(f"The stack's settings have {len(problems)} problem(s):{lines}")
+    return Loaded(settings, secrets, found.warnings, notes(settings))
+
+
+def _read_secrets(
+    config: Mapping[str, str], secret_keys: Collection[str]
+) -> tuple[dict[str, str], list[str]]:
+    secrets: dict[str, str] = {}
+    problems = []
+    for typed, value in config.items():
+        key = secret_key(typed)
+        if key is None or not value.strip("\r\n"):
+            continue
+        if key in secrets:
+            problems.append(f"{key}: is given twice, in two spellings: keep one")
+        if typed not in secret_keys:
+            problems.append(
+                f"{typed}: is stored in the clear; run `pulumi config set --secret {typed}`, "
+                "and change the secret if the file was shared"
+            )
+        try:
+            secrets[key] = clean_secret(key, value)
+        except ValueError as error:
+            secrets[key] = ""
+            problems.append(f"{typed}: {error}")
+    return secrets, problems
+
+
+def _parse(key: str, text: str) -> object:
+    """Scalars stay text, so that a revision such as 1.10 or 1234567 survives."""
+    if fold(key) not in _STRUCTURES and not text.startswith(("{", "[")):
+        return None if trim(text) in ("null", "~") else text
+    try:
+        return json.loads(trim(text))
+    except ValueError:
+        return text
+
+
+def blocks(model: type[Model] = Settings, prefix: str = "") -> Iterator[tuple[str, type[Model]]]:
+    """Each model in a stack file, with the prefix of its keys, such as "hosts[]."."""
+    yield prefix, model
+    for info in model.model_fields.values():
+        inner: Any = (get_args(info.annotation) or [info.annotation])[0]
+        if isinstance(inner, type(Model)):
+            many = "[]" if get_origin(info.annotation) is list else ""
+            yield from blocks(inner, f"{prefix}{info.alias}{many}.")
+
+
+def _explain(error: Mapping[str, Any]) -> list[str]:
+    """Pydantic's finding in the file's terms. It never shows the value, which may be a secret."""
+    parts = [f"[{p}]" if isinstance(p, int) else f".{p}" for p in error["loc"] if p != "[key]"]
+    key, kind = "".join(parts)[1:], error["type"]
+    if key.endswith(TWICE):
+        return [f"{key.removesuffix(TWICE)}: is given twice, in two spellings: keep one"]
+    if kind == "extra_forbidden":
+        parent = re.sub(r"\[\d+\]", "[]", "".join(parts[:-1]) + ".")[1:]
+        return [f"{key}: {_unknown_key(parent, error['loc'][-1])}"]
+    if kind == "value_error":
+        lines = str(error["ctx"]["error"]).splitlines()
+        return [key + (line if line.startswith(".") else f": {line}") for line in lines]
+    remedy = _REMEDIES.get(kind) or _REMEDIES.get(kind.partition("_")[0])
+    if key == "speculative.method":
+        remedy = "write eagle3; other methods go under options.speculative_config"
+    return [f"{key}: {remedy or error['msg'].replace('Input should be', 'must be')}"]
+
+
+def _unknown_key(parent: str, name: str) -> str:
+    if secret := secret_key(name):
+        return (
+            f"secrets are top-level keys; remove it and run `pulumi config set --secret {secret}`"
+        )
+    keys = {p: [str(f.alias) for f in model.model_fields.values()] for p, model in blocks()}
+    keys[""] += SECRETS
+    paths = {key: prefix + key for prefix in (*reversed(keys), parent) for key in keys[prefix]}
+    for field_name, aliases in {**NAMES, "draft_length": ("max_draft_len",)}.items():
+        paths |= dict.fromkeys(set(aliases) - {field_name}, paths[to_camel(field_name)])
+    taken = {fold(key) for key in paths}
+    paths |= {key: f"options.{key}" for key in upstream.NEWER["options"] if fold(key) not in taken}
+    if close := nearest(name, paths):
+        return f"no such setting; did you mean {paths[close]}?"
+    return f"no such setting; the keys here are {', '.join(keys[parent])}"

@@ -1,0 +1,43 @@
+"""The secrets: their keys, and the damage that pasting and piping do to their values."""
+
+import re
+
+from .fields import fold, trim
+
+SECRETS = {
+    "hfToken": "A Hugging Face token, for gated and private models.",
+    "sudoPassword": "For hosts on which sudo asks. `sudoPassword-<host name>` is for one host.",
+    "sshPrivateKey": "The text of a private key, where there is no key file or agent, as in CI.",
+    "sshKeyPassphrase": "The passphrase of an encrypted key.",
+    "apiKey": "The bearer token for `expose: lan`: 16 or more of `A-Za-z0-9._~+/=-`.",
+    "registryPassword": "The password or NGC key of a registry that needs a login.",
+    "massedComputeToken": "A full-access API token, for hosts with `massedCompute`.",
+}
+PER_HOST = "sudoPassword-"
+
+
+def secret_key(typed: str) -> str | None:
+    """The usual spelling of a key that names a secret."""
+    if found := re.fullmatch(r"sudo[_-]?password[_-](.+)", trim(typed), re.I):
+        return PER_HOST + found[1]
+    return next((key for key in SECRETS if fold(key) == fold(typed)), None)
+
+
+def clean_secret(key: str, value: str) -> str:
+    """Raise a ValueError, which never holds the value, if it cannot be what the key says."""
+    if key == "sshPrivateKey":
+        lines = trim(value).replace("\\n", "\n").splitlines()
+        if len(lines) < 3 or not re.fullmatch("-----BEGIN .*PRIVATE KEY-----", trim(lines[0])):
+            raise ValueError("give the private key's text, not a path or the .pub file")
+        return "".join(trim(line) + "\n" for line in lines)
+    if key in ("hfToken", "apiKey", "massedComputeToken"):
+        token = trim(value)
+        if key == "apiKey" and not re.fullmatch(r"[A-Za-z0-9._~+/=-]{16,}", token):
+            raise ValueError("use 16 or more of A-Za-z0-9._~+/=-, as from `openssl rand -hex 24`")
+        if not re.fullmatch(r"[!-~]+", token):
+            raise ValueError("paste the token alone, with no spaces or special characters in it")
+        return token
+    password = value.removeprefix("\ufeff").rstrip("\r\n")
+    if re.search(r"[\0\r\n]", password):
+        raise ValueError("give it on one line")
+    return password

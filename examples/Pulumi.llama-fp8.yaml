@@ -1,0 +1,9 @@
+# Llama 3.1 8B in FP8 on one H100. The model is gated: `pulumi config set --secret hfToken`.
+# To use it, copy it beside Pulumi.yaml and run `pulumi stack select --create llama-fp8`.
+config:
+  trtllm:hosts:
+    - name: h100
+      ssh: Ubuntu@h100
+  trtllm:gpu: h100
+  trtllm:image: nvcr.io/nvidia/tensorrt-llm/release:1.2.1
+  trtllm:model: nvidia/Llama-3.1-8B-Instruct-FP8
