@@ -170,7 +170,7 @@ class Model(pydantic.BaseModel):
         given: dict[str, Any] = {}
         for typed, raw in data.items():
             key, value = keys.get(fold(str(typed)), str(typed)), _tidy(raw)
-            if value not in (None, "") or key not in keys.values():
+            if value not in (None, "", {}) or key not in keys.values():
                 given[key + TWICE if key in given else key] = value
         if info.context == SALVAGE:
             given = {**cls._blanks, **{k: v for k, v in given.items() if k in keys.values()}}

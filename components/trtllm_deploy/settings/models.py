@@ -133,10 +133,6 @@ class Settings(Limits):
         default=[], description="Host checks to switch off, by name."
     )
 
-    @classmethod
-    def _complete(cls, given: dict[str, Any]) -> dict[str, Any]:
-        return {key: value for key, value in given.items() if value != {}}
-
     @property
     def limits(self) -> Limits:
         return Limits(**{name: getattr(self, name) for name in Limits.model_fields})
