@@ -55,6 +55,7 @@ class _Stream:
 
     tail: deque[str] = field(default_factory=lambda: deque(maxlen=LOG_LINES))
     in_traceback: bool = False
+    assertion: str = ""  # all there is to know, if it fails without a message
 
     def take(self, raw: str) -> str:
         """Returns what a line says. Source code that a traceback quotes says nothing."""
@@ -62,8 +63,11 @@ class _Stream:
         line = text.strip()
         is_frame = line.startswith('File "')
         if not line or (self.in_traceback and text.startswith("    ") and not is_frame):
+            self.assertion = line if line.startswith("assert ") else self.assertion
             return ""
-        self.in_traceback = is_frame
+        if line == "AssertionError" and self.assertion:
+            line = f"{line}: {self.assertion}"
+        self.in_traceback, self.assertion = is_frame, ""
         if "[type=" in line and self.tail:  # pydantic gives the key a line of its own
             line = f"{self.tail.pop()}: {line}"[-2000:]
         if line in self.tail:
