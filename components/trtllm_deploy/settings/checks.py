@@ -128,6 +128,10 @@ def _check_container(settings: Settings) -> Findings:
     for key, chosen in (("revision", settings), ("speculative.revision", settings.speculative)):
         if chosen and chosen.revision and chosen.model.startswith("/"):
             found.errors.append(f"{key}: a folder has no revisions; remove it, or use a hub id")
+        elif chosen and re.fullmatch(r"\d+\.\d+", chosen.revision or ""):
+            found.warnings.append(
+                f"{key}: read as {chosen.revision}; if you wrote more zeros, put it in quotes"
+            )
     for target, count in Counter(mount.target for mount in settings.mounts).items():
         if count > 1:
             found.errors.append(f"mounts: {count} have the target {target}; keep one")

@@ -58,6 +58,8 @@ def as_text(value: object) -> object:
     """Undo YAML's typing where the text can be recovered."""
     if isinstance(value, float):
         raise ValueError("put the value in quotes: YAML reads 1.10 as the number 1.1")
+    if isinstance(value, str) and value.endswith(" 00:00:00 +0000 UTC"):
+        raise ValueError("put the value in quotes: Pulumi has read it as a date and added a time")
     return str(value).lower() if isinstance(value, int) else value
 
 
@@ -116,7 +118,7 @@ def _number(value: object) -> object:
 
 
 Text = Annotated[str, BeforeValidator(as_text)]
-Word = Annotated[Text, matching(r"\w[\w.-]{0,62}", "use up to 63 letters, digits, . _ and -")]
+Word = Annotated[Text, matching(r"\w[\w.-]{0,62}", "use up to 63 of A-Z a-z 0-9 . _ and -")]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_number)]
 Natural = Annotated[int, Field(ge=0), BeforeValidator(_number)]
 Port = Annotated[int, Field(ge=1, le=65535), BeforeValidator(_number)]
@@ -124,7 +126,7 @@ Fraction = Annotated[float, Field(gt=0, lt=1), BeforeValidator(_number)]
 Folder = Annotated[str, AfterValidator(absolute_path)]
 Image = Annotated[str, AfterValidator(image_reference)]
 ModelName = Annotated[Text, AfterValidator(model_reference)]
-Revision = Annotated[Text, matching(r"(?!.*\.\.)\w[\w./-]*", "write a branch, tag or commit")]
+Revision = Annotated[Text, matching(r"(?!.*\.\.)\w[\w./-]*", "quote a branch, tag or commit")]
 
 
 def _tidy(value: object) -> object:

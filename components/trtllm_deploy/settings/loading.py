@@ -99,7 +99,7 @@ def _read_secrets(
 
 
 def _parse(key: str, text: str) -> object:
-    """Scalars stay text, so that a revision such as 1.10 or 1234567 survives."""
+    """Scalars stay text, so that a commit such as 1234567 or 1234e56 survives."""
     if fold(key) not in _STRUCTURES and not text.startswith(("{", "[")):
         return None if trim(text) in ("null", "~") else text
     try:

@@ -35,7 +35,7 @@ def scalar(key: str, value: object) -> object:
     if _SWITCH_KEY.fullmatch(key) and isinstance(value, str | int):
         value = _SWITCHED.get(trim(str(value)).lower(), value)
     elif _TEXT_KEY.fullmatch(key):
-        return _carriable(value) if isinstance(value, str) else as_text(value)
+        return _carriable(str(as_text(value)))
     if isinstance(value, str):
         word = trim(_carriable(value))
         if not _NUMBER.fullmatch(word):
@@ -91,11 +91,10 @@ def _option(key: str, value: object) -> object:
     if isinstance(value, Mapping):
         if key == "env_overrides":
             return clean_env(value)
-        known = key in upstream.BLOCKS
-        return entries(value, _spelling if known else str, _option)
+        return clean_options(value) if key in upstream.BLOCKS else entries(value, str, _option)
     if isinstance(value, list | tuple):
         return [_option(key, item) for item in value]
-    if value is None or value in ("", "null", "~"):
+    if value is None or value in ("null", "~") or (value == "" and key in upstream.BLOCKS):
         return None
     if not isinstance(value, str | int | float):
         raise ValueError("use text, numbers, true or false, lists and blocks only")
@@ -107,14 +106,14 @@ def _spelling(key: str) -> str:
 
 
 def clean_options(options: Mapping[str, object]) -> dict[str, Any]:
-    """The engine's options with their types restored, and without empty blocks.
+    """The engine's options with their types restored, and without blank values.
 
     A null cuda_graph_config stays: it is how CUDA graphs are switched off.
     """
     return {
         key: value
         for key, value in entries(options, _spelling, _option).items()
-        if value not in (None, {}) or key == "cuda_graph_config"
+        if value not in (None, "", {}) or key == "cuda_graph_config"
     }
 
 
