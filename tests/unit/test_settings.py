@@ -26,7 +26,8 @@ from trtllm_deploy.settings import (
 from trtllm_deploy.settings.loading import blocks
 
 ROOT = Path(__file__).parents[2]
-STACKS = sorted([*ROOT.glob("Pulumi.*.yaml"), *ROOT.glob("examples/Pulumi.*.yaml")])
+STACKS = [ROOT / f"Pulumi.{name}.yaml" for name in ("spark", "h100", "gpt-oss")]
+STACKS += sorted(ROOT.glob("examples/Pulumi.*.yaml"))
 RELEASE = "nvcr.io/nvidia/tensorrt-llm/release:"
 BASE = {"hosts": ["a"], "image": RELEASE + "1.2.1", "model": "org/model"}
 PAIR = {"hosts": ["a", "b"], "gpu": "gb10", "image": RELEASE + "1.3.0rc12"}
