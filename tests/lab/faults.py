@@ -1,0 +1,94 @@
+"""The ways to break a host. Scripts run on it as root, with the fault's argument as $1.
+
+While a fault lasts, /var/lib/lab/faults/NAME holds its argument, and the stand-ins read that.
+"""
+
+from dataclasses import dataclass
+
+from .network import CONTROLLER
+
+
+@dataclass(frozen=True)
+class Fault:
+    summary: str
+    inject: str = ""
+    clear: str = ""
+    default: str = ""
+
+
+def _firewall(summary: str, *rules: str) -> Fault:
+    def script(action: str) -> str:
+        return "\n".join(f"iptables {action} {rule} -j DROP" for rule in rules)
+
+    return Fault(summary, script("-I"), script("-D"))
+
+
+# The oldest of the engine's processes on a host is its rank.
+RANK = "$(pgrep --oldest --full '^python3 -m engine[.]')"
+SESSIONS = f"$(ss -Htnp 'sport = :22 and dst {CONTROLLER}' | grep -oP 'pid=\\K[0-9]+' | sort -u)"
+SSHD = f"$(systemctl show --value -p MainPID ssh) {SESSIONS}"
+HOOK = "/usr/bin/nvidia-container-runtime-hook"
+CACHE = "/home/$LOGIN/.cache/huggingface"
+MTU = 'for port in /sys/class/net/en*np?; do ip link set "${port##*/}" mtu %s; done'
+MEMORY = 'sed -E "s/^(MemFree|MemAvailable):.*/\\1: $(($1 * 1048576)) kB/" meminfo.all >meminfo'
+
+FAULTS = {
+    "slow-load": Fault("the engine takes ARG seconds to load, and keeps logging", default="30"),
+    "silent-start": Fault("the engine stops logging while it loads, for ever"),
+    "fail-start": Fault("this host's rank prints ARG and exits", default="RuntimeError: lab"),
+    "worker-error": Fault(
+        "this host's rank logs ARG as its exception, and the group hangs",
+        default="RuntimeError: lab",
+    ),
+    "log": Fault("the engine prints ARG, and goes on"),
+    "zombie": Fault("HTTP lives on with no generation: hang, empty, 400 or 503", default="hang"),
+    "busy": Fault("each request queues for ARG seconds", default="30"),
+    "nccl-socket": Fault("NCCL falls back to sockets"),
+    "kill-rank": Fault("this host's rank dies", f"kill -KILL {RANK}"),
+    "freeze-rank": Fault("this host's rank freezes", f"kill -STOP {RANK}", f"kill -CONT {RANK}"),
+    "kill-dockerd": Fault("dockerd dies", "systemctl kill --kill-whom=main -s KILL docker"),
+    "cut-fabric": Fault("the fabric cable is out, also after a reboot"),
+    "block-fabric": _firewall(
+        "the fabric passes ping but no TCP", "INPUT -p tcp -i enp+", "INPUT -p tcp -i enP2+"
+    ),
+    "mtu": Fault("the fabric's MTU is ARG", MTU % '"$1"', MTU % 1500, "9000"),
+    "no-rdma": Fault(
+        "/dev/infiniband is missing",
+        "rm -r /dev/infiniband",
+        "systemd-tmpfiles --create infiniband.conf",
+    ),
+    "freeze-sshd": Fault(
+        "sshd accepts and never answers", f"kill -STOP {SSHD}", f"kill -CONT {SSHD}"
+    ),
+    "reset-ssh": Fault(
+        "the controller's SSH connections drop", f"echo {SESSIONS} | xargs -r kill -KILL"
+    ),
+    "silent": _firewall("every packet is dropped", "INPUT -i en+", "OUTPUT -o en+"),
+    "behind-jump": _firewall("only other hosts reach this one", f"INPUT -s {CONTROLLER}"),
+    "driver-mismatch": Fault("the driver was updated with no reboot"),
+    "cuda-uninitialised": Fault("nvidia-smi looks healthy, and cuInit fails"),
+    "no-toolkit": Fault(
+        "the container toolkit is missing (restarts Docker)",
+        f"mv {HOOK} /usr/lib/lab/hook; systemctl reset-failed docker; systemctl restart docker",
+        f"mv /usr/lib/lab/hook {HOOK}; systemctl reset-failed docker; systemctl restart docker",
+    ),
+    "gpu-process": Fault(
+        "another process holds ARG MiB of the first GPU",
+        "systemd-run -q -u ollama -p Type=exec bash -c 'exec -a /usr/local/bin/ollama sleep inf'",
+        "systemctl stop ollama",
+        "60000",
+    ),
+    "low-memory": Fault(
+        "only ARG GiB of memory is available",
+        f"cd /var/lib/lab; cp -n meminfo meminfo.all; {MEMORY}",
+        "cd /var/lib/lab; cat meminfo.all >meminfo",
+        "8",
+    ),
+    "small-disk": Fault(
+        "the model cache is an empty disk of size ARG",
+        f'runuser -u "$LOGIN" -- mkdir -p "{CACHE}"\n'
+        f'mount -t tmpfs -o "size=$1,mode=755,uid=$(id -u "$LOGIN")" small "{CACHE}"',
+        f'umount --lazy "{CACHE}"',
+        "64k",
+    ),
+}

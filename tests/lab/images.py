@@ -1,0 +1,137 @@
+"""The container images that the lab's registries hold, as layers that are cached one by one."""
+
+import hashlib
+import os
+import platform
+import shutil
+import struct
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from . import debian
+from .certificates import certificates
+from .system import PATH, SOURCE, cached, contents, run, write
+
+WHEELS = ("huggingface_hub==0.36.0", "openai-harmony==0.0.8")
+PACKAGES = "usr/local/lib/python3.11/dist-packages"
+ENTRYPOINT = "/opt/nvidia/nvidia_entrypoint.sh"
+# Tests pull the image many times. The MPI plugins here look for hardware, slowly, at each start.
+UNUSED = (
+    *(f"usr/lib/*-gnu/{name}" for name in ("*perl*", "libicu*", "libxml2*", "hwloc", "gconv")),
+    *(f"usr/lib/*-gnu/lib{name}*" for name in ("fabric", "uc[mpst]", "psm", "X", "db-", "apt")),
+    *(f"usr/lib/*/openmpi/lib/*/mca_*_{name}.so" for name in ("ofi", "psm*", "ucx", "openib")),
+    *("usr/lib/*-gnu/ucx", "usr/share/perl*", "usr/share/X11", "usr/bin/perl*", "var/lib/dpkg"),
+    f"{PACKAGES}/hf_xet*",
+)
+
+# As in NVIDIA's image, the entry point prints a banner, and only bash finds TensorRT.
+PROGRAMS = {
+    ENTRYPOINT: "#!/bin/bash\nprintf '\\n=============\\n== PyTorch ==\\n=============\\n\\n'\n"
+    '[ $# = 0 ] && exec bash\nexec "$@"\n',
+    "/etc/shinit_v2": "export LD_LIBRARY_PATH=/usr/local/tensorrt/lib\n",
+    "/usr/local/bin/trtllm-serve": '#!/bin/sh\nexec python3 -m engine.serve "$@"\n',
+    "/usr/local/bin/trtllm-llmapi-launch": '#!/bin/bash\nexec python3 -m engine.launch "$@"\n',
+    "/usr/local/bin/hf": "#!/usr/bin/python3\nimport sys\n"
+    "from huggingface_hub.cli.hf import main\nsys.exit(main())\n",
+}
+TENSORRT_LLM = """\
+import os
+
+if "/usr/local/tensorrt/lib" not in os.environ.get("LD_LIBRARY_PATH", ""):
+    raise ImportError("libnvinfer.so.10: cannot open shared object file: No such file or directory")
+__version__ = "{version}"
+print(f"[TensorRT-LLM] TensorRT LLM version: {{__version__}}", flush=True)
+"""
+
+
+@dataclass(frozen=True)
+class Layer:
+    """An uncompressed tar file, so that a pull costs little processor time."""
+
+    path: Path
+    sha256: str
+
+
+@dataclass(frozen=True)
+class Image:
+    layers: tuple[Layer, ...]
+    config: Mapping[str, object]
+
+
+def tensorrt_llm(version: str) -> Image:
+    authority = certificates().authority.read_text()
+    layers = (
+        _layer("base", [debian.image(), WHEELS, UNUSED], _base),
+        _layer("programs", [PROGRAMS, authority], lambda root: _programs(root, authority)),
+        _layer("engine", contents(SOURCE / "engine"), _engine),
+        _layer("version", [TENSORRT_LLM, version], lambda root: _version(root, version)),
+    )
+    environment = [f"PATH={PATH}", "BASH_ENV=/etc/shinit_v2"]
+    return Image(layers, {"Env": environment, "Entrypoint": [ENTRYPOINT], "WorkingDir": "/app"})
+
+
+def caddy() -> Image:
+    config = {
+        "Env": [f"PATH={PATH}", "XDG_CONFIG_HOME=/config", "XDG_DATA_HOME=/data"],
+        "Cmd": ["caddy", "run", "--config", "/etc/caddy/Caddyfile", "--adapter", "caddyfile"],
+        "WorkingDir": "/srv",
+    }
+    return Image((_layer("caddy", [debian.servers()], _caddy),), config)
+
+
+def _layer(name: str, inputs: Iterable[object], fill: Callable[[Path], None]) -> Layer:
+    def build(folder: Path) -> None:
+        root, archive = folder / "root", folder / "layer.tar"
+        root.mkdir()
+        fill(root)
+        run("tar", "--numeric-owner", "--xattrs", "-C", root, "-cf", archive, ".")
+        shutil.rmtree(root)
+        write(folder / "sha256", hashlib.sha256(archive.read_bytes()).hexdigest())
+
+    folder = cached(f"layer-{name}", inputs, build)
+    return Layer(folder / "layer.tar", (folder / "sha256").read_text())
+
+
+def _base(root: Path) -> None:
+    run("cp", "-a", f"{debian.image()}/.", root)
+    run(
+        *(sys.executable, "-m", "pip", "install", "--no-compile", "--target", root / PACKAGES),
+        *("--python-version", "3.11", "--only-binary", ":all:"),
+        *("--platform", f"manylinux2014_{platform.machine()}", *WHEELS),
+    )
+    run("rm", "-rf", *(path for pattern in UNUSED for path in root.glob(pattern)))
+    run("chroot", root, "python3", "-m", "compileall", "-q", f"/{PACKAGES}")
+
+
+def _programs(root: Path, authority: str) -> None:
+    for path, text in PROGRAMS.items():
+        write(root / path.lstrip("/"), text, 0o755)
+    write(root / PACKAGES / "lab.pth", "/opt/lab\n")
+    write(root / PACKAGES / "certifi/cacert.pem", authority)
+    write(root / "etc/ssl/certs/ca-certificates.crt", authority)
+
+
+def _engine(root: Path) -> None:
+    ignore = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(SOURCE / "engine", root / "opt/lab/engine", ignore=ignore)
+
+
+def _version(root: Path, version: str) -> None:
+    write(root / PACKAGES / "tensorrt_llm/__init__.py", TENSORRT_LLM.format(version=version))
+    metadata = f"Metadata-Version: 2.1\nName: tensorrt_llm\nVersion: {version}\n"
+    write(root / PACKAGES / f"tensorrt_llm-{version}.dist-info/METADATA", metadata)
+
+
+def _caddy(root: Path) -> None:
+    source = debian.servers()
+    wanted = ("bin/busybox", "usr/bin/caddy", "lib*/ld-*", "lib/*-gnu", "usr/lib/*/libzstd*")
+    paths = [path.relative_to(source) for pattern in wanted for path in source.glob(pattern)]
+    run("env", "-C", source, "cp", "-a", "--parents", *paths, root)
+    run("chroot", root, "/bin/busybox", "--install", "-s", "/bin")
+    for folder in ("config/caddy", "data/caddy", "etc/caddy", "tmp"):
+        (root / folder).mkdir(parents=True)
+    # The official binary has cap_net_bind_service=ep, so it cannot start without that capability.
+    capability = struct.pack("<5I", 0x02000001, 1 << 10, 0, 0, 0)
+    os.setxattr(root / "usr/bin/caddy", "security.capability", capability)

@@ -1,0 +1,51 @@
+"""What a lab host is made of, and the hosts of each shipped stack."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class HostSpec:
+    """A machine. Use `spark` or `h100` to make one."""
+
+    name: str
+    kind: Literal["spark", "h100"]
+    login: str
+    gpus: int = 1
+    sudo_password: str | None = None
+    docker_group: bool = False
+    cabled_port: int | None = None
+    address: str = ""
+    """On the LAN, in 10.77.0.0/24. The lab picks a free one when this is empty."""
+
+
+def spark(
+    name: str,
+    *,
+    login: str = "nvidia",
+    sudo_password: str | None = None,
+    docker_group: bool = False,
+    cabled_port: int | None = 1,
+    gpus: int = 1,
+) -> HostSpec:
+    """A DGX Spark. The cable in port 0 or 1 gives carrier to two of its four fabric interfaces."""
+    return HostSpec(name, "spark", login, gpus, sudo_password, docker_group, cabled_port)
+
+
+def h100(
+    name: str = "h100",
+    *,
+    login: str = "Ubuntu",
+    sudo_password: str | None = None,
+    docker_group: bool = False,
+    gpus: int = 1,
+) -> HostSpec:
+    return HostSpec(name, "h100", login, gpus, sudo_password, docker_group)
+
+
+STACKS = {
+    "spark": (spark("spark-a"), spark("spark-b")),
+    "h100": (h100(),),
+    "gpt-oss": (spark("spark-a"),),
+    "spark4": tuple(spark(f"spark-{letter}") for letter in "abcd"),
+}

@@ -1,0 +1,117 @@
+"""Drives one stack with the real Pulumi CLI, and reports the steps that its engine took."""
+
+import json
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from .system import STATE, Result
+from .user import PROJECT, Environment, User
+
+UNCHANGED = {"same", "read", "refresh"}
+REPLACING = {"create-replacement", "delete-replaced"}
+
+
+@dataclass(frozen=True)
+class Operation(Result):
+    """A finished up, preview, refresh or destroy."""
+
+    steps: dict[str, str]
+    """Each resource's name, and `same`, `create`, `update`, `replace`, `delete` or `refresh`."""
+    errors: list[str]
+    warnings: list[str]
+    events: list[dict[str, Any]]
+
+    @property
+    def changes(self) -> dict[str, str]:
+        return {name: op for name, op in self.steps.items() if op not in UNCHANGED}
+
+
+@dataclass(frozen=True)
+class Stack:
+    """`dataclasses.replace` gives the same stack for another user, folder or environment."""
+
+    name: str
+    user: User
+    project: Path = PROJECT
+    env: Environment | None = None
+
+    @property
+    def file(self) -> Path:
+        return self.project / f"Pulumi.{self.name}.yaml"
+
+    def pulumi(self, *arguments: str, stdin: str = "", check: bool = True) -> Result:
+        command = self._command(*arguments)
+        return self.user.run(*command, stdin=stdin, check=check, env=self.env, cwd=self.project)
+
+    def up(self, *flags: str, check: bool = True) -> Operation:
+        return self._operate("up", "--yes", "--skip-preview", *flags, check=check)
+
+    def preview(self, *flags: str, check: bool = True, offline: bool = False) -> Operation:
+        return self._operate("preview", *flags, check=check, offline=offline)
+
+    def refresh(self, *flags: str, check: bool = True) -> Operation:
+        return self._operate("refresh", "--yes", "--skip-preview", *flags, check=check)
+
+    def destroy(self, *flags: str, check: bool = True) -> Operation:
+        return self._operate("destroy", "--yes", "--skip-preview", *flags, check=check)
+
+    def start_up(self, *flags: str) -> "subprocess.Popen[str]":
+        """Begin an `up`, for a test that watches or kills it."""
+        command = self._command("up", "--yes", "--skip-preview", *flags)
+        return self.user.popen(*command, env=self.env, cwd=self.project)
+
+    def settings(self) -> dict[str, Any]:
+        config = yaml.safe_load(self.file.read_text()).get("config") or {}
+        return {key.removeprefix("trtllm:"): value for key, value in config.items()}
+
+    def configure(self, **keys: object) -> None:
+        """Replace top-level settings. None removes one."""
+        document = yaml.safe_load(self.file.read_text())
+        merged = document.get("config", {}) | {f"trtllm:{key}": keys[key] for key in keys}
+        document["config"] = {key: value for key, value in merged.items() if value is not None}
+        self.file.write_text(yaml.safe_dump(document, sort_keys=False))
+
+    def secret(self, key: str, value: str) -> None:
+        self.pulumi("config", "set", "--secret", key, stdin=value)
+
+    def outputs(self) -> dict[str, Any]:
+        return dict(json.loads(self.pulumi("stack", "output", "--json", "--show-secrets").stdout))
+
+    def export(self) -> dict[str, Any]:
+        """The state as it is stored, with its secrets encrypted."""
+        return dict(json.loads(self.pulumi("stack", "export").stdout))
+
+    def _command(self, *arguments: str) -> list[str]:
+        return ["pulumi", "--non-interactive", "--color=never", *arguments, "--stack", self.name]
+
+    def _operate(self, *arguments: str, check: bool, offline: bool = False) -> Operation:
+        env = {"PULUMI_DEBUG_COMMANDS": "true", **(self.env or {})}
+        with tempfile.NamedTemporaryFile(dir=STATE, suffix=".jsonl") as log:
+            command = self._command(*arguments, "--event-log", log.name)
+            done = self.user.run(*command, check=check, env=env, cwd=self.project, offline=offline)
+            events = [json.loads(line) for line in Path(log.name).read_text().splitlines()]
+        said = [event["diagnosticEvent"] for event in events if "diagnosticEvent" in event]
+        return Operation(
+            done.returncode,
+            done.stdout,
+            done.stderr,
+            steps=_steps(events),
+            errors=[each["message"] for each in said if each["severity"] == "error"],
+            warnings=[each["message"] for each in said if each["severity"] == "warning"],
+            events=events,
+        )
+
+
+def _steps(events: list[dict[str, Any]]) -> dict[str, str]:
+    steps: dict[str, str] = {}
+    for event in events:
+        if step := event.get("resourcePreEvent", {}).get("metadata"):
+            name = step["urn"].rpartition("::")[2]
+            if step["op"] not in UNCHANGED or steps.get(name, "same") in UNCHANGED:
+                steps[name] = "replace" if step["op"] in REPLACING else step["op"]
+    return steps
