@@ -4,8 +4,8 @@ import argparse
 import os
 import sys
 
-from .faults import FAULTS
 from .core import Lab, exclusive
+from .faults import FAULTS
 from .prepare import obstacle, prepare
 from .spec import STACKS
 from .system import PATH, LabError, say

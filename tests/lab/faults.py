@@ -24,7 +24,7 @@ def _firewall(summary: str, *rules: str) -> Fault:
 
 
 # The oldest of the engine's processes on a host is its rank.
-RANK = "$(pgrep --oldest --full '^python3 -m engine[.]')"
+RANK = "$(pgrep --oldest --full '^python3 -m engine[.]' || echo No engine is running. >&2)"
 SESSIONS = f"$(ss -Htnp 'sport = :22 and dst {CONTROLLER}' | grep -oP 'pid=\\K[0-9]+' | sort -u)"
 SSHD = f"$(systemctl show --value -p MainPID ssh) {SESSIONS}"
 HOOK = "/usr/bin/nvidia-container-runtime-hook"

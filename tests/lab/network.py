@@ -102,6 +102,7 @@ def unplug(host: HostSpec) -> None:
     if path.exists():
         _ip("switch", *(f"link delete {port}" for port in _ports(host).values()))
         run("ip", "netns", "delete", path.name)
+        _forget_neighbours()
 
 
 def readdress(host: HostSpec, address: str) -> None:
@@ -134,7 +135,7 @@ def _serial(host: HostSpec) -> bytes:
 
 
 def _forget_neighbours() -> None:
-    """Make a host that has just taken an address reachable at once."""
+    """Show at once that a host has come or gone, and not when its ARP entry expires."""
     for name in ("switch", "controller"):
         _ip(name, "neighbour flush all")
 

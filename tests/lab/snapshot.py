@@ -1,5 +1,6 @@
 """What a host has, as a set of lines, so that `after - before` is what was left behind."""
 
+import contextlib
 import hashlib
 import re
 import stat
@@ -51,7 +52,9 @@ def _files(root: Path, name: str, caches: bool) -> Iterator[str]:
         content = hashlib.sha256(path.read_bytes()).hexdigest()[:12]
     elif stat.S_ISLNK(info.st_mode):
         content = f"-> {path.readlink()}"
-    yield f"file /{name} {stat.filemode(info.st_mode)} {info.st_uid}:{info.st_gid} {content}".strip()
+    owner = f"{info.st_uid}:{info.st_gid}"
+    yield f"file /{name} {stat.filemode(info.st_mode)} {owner} {content}".strip()
     if stat.S_ISDIR(info.st_mode):
         for child in path.iterdir():
-            yield from _files(root, f"{name}/{child.name}", caches)
+            with contextlib.suppress(FileNotFoundError):  # a temporary file has just gone
+                yield from _files(root, f"{name}/{child.name}", caches)
