@@ -147,7 +147,7 @@ class Log:
 
     def report(self, reason: str, vitals: Mapping[str, spec.Vitals | None]) -> str:
         hosts = [line for name, each in vitals.items() for line in self._host(name, each)]
-        kernel = [line for each in vitals.values() if each for line in each.kernel]
+        kernel = [line for each in vitals.values() if each for line in self._kernel(each)]
         recent = [clue for clue in self._clues.values() if not self._is_stale(clue)]
         clue = _blame([*recent, *_clues([*reason.splitlines(), *kernel, *hosts])])
         lines = [reason, f"Phase reached: {self.phase}", *self._last_lines(), *hosts]
@@ -167,12 +167,18 @@ class Log:
             for line in heard[rank].last(share)
         ]
 
+    def _kernel(self, vitals: spec.Vitals) -> list[str]:
+        """A server that has run for weeks has outlived much of what the kernel said."""
+        ages = ((line, re.search(r"\((\d+) min ago\)$", line)) for line in vitals.kernel)
+        stale = {line for line, age in ages if age and int(age[1]) * 60 > STALE_SECONDS}
+        return [line for line in vitals.kernel if self.phase != "serving" or line not in stale]
+
     def _host(self, name: str, vitals: spec.Vitals | None) -> list[str]:
         if vitals is None:
             loading = self.phase in LOADING
             return [f"{name} {'stopped answering while loading' if loading else 'does not answer'}"]
         available, total = system.gigabytes(vitals.available), system.gigabytes(vitals.total)
-        kernel = [f"  kernel: {_short(line)}" for line in vitals.kernel[-1:]]
+        kernel = [f"  kernel: {_short(line)}" for line in self._kernel(vitals)[-1:]]
         return [f"{name} has {available} of {total} of memory available", *kernel]
 
 

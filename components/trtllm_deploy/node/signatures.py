@@ -32,7 +32,8 @@ def match(line: str) -> Signature | None:
 TABLE = (
     Signature(
         "host-memory",
-        r"NV_ERR_NO_MEMORY|[Oo]ut of memory: Kill|oom-kill|stopped answering while loading",
+        r"NV_ERR_NO_MEMORY|[Oo]ut of memory: Kill|oom-kill"
+        r"|stopped answering while loading|went down while the model loaded",
         "The host most likely ran out of memory, which on a Spark the GPU shares.",
         "Stop other workloads, lower `serve.kvCacheFraction`, or set "
         "TRT_LLM_DISABLE_LOAD_WEIGHTS_IN_PARALLEL=1 under `env`. Power-cycle a frozen host.",
@@ -267,7 +268,7 @@ TABLE = (
     ),
     Signature(
         "registry-refuses",
-        r"pull access denied|(^|: )(denied|unauthorized)(:|$)|no basic auth credentials",
+        r"(?m)pull access denied|(^|: )(denied|unauthorized)(:|$)|no basic auth credentials",
         "The registry refuses the image: it is private or misspelt.",
         "Check `image`. For a private one, set the secret `registryPassword`.",
     ),

@@ -2,6 +2,7 @@
 
 import re
 import sys
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -95,9 +96,15 @@ def meminfo() -> dict[str, int]:
 
 
 def vitals(since: float) -> spec.Vitals:
-    """`journalctl -k` would leave out the boot in which the host froze."""
-    window = (f"--since=@{int(since)}", "--lines=5000")
-    journal = system.attempt("journalctl", "_TRANSPORT=kernel", *window, "-qo", "cat", seconds=5)
-    lines = dict.fromkeys(filter(_KERNEL.search, journal.stdout.splitlines()))
+    """Kernel lines end with their age, which means the same on a host with another clock."""
+    kernel = "_TRANSPORT=kernel"  # -k would leave out the boot in which the host froze
+    window = (f"--since=@{int(since)}", "--lines=5000", "--output=short-unix")
+    journal = system.attempt("journalctl", kernel, *window, seconds=5).stdout
+    entries = re.findall(r"^(\d+)\.\d+ \S+ \S+: (.*)", journal, re.MULTILINE)
+    latest = {text: int(when) for when, text in entries if _KERNEL.search(text)}
+    lines = [
+        f"{text} ({max(0, time.time() - latest[text]) // 60:.0f} min ago)"
+        for text in sorted(latest, key=latest.__getitem__)[-10:]
+    ]
     memory = meminfo()
-    return spec.Vitals(memory["MemAvailable"], memory["MemTotal"], list(lines)[-10:])
+    return spec.Vitals(memory["MemAvailable"], memory["MemTotal"], lines)

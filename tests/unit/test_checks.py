@@ -1,0 +1,389 @@
+"""Preflight on a made-up host: programs give their real formats, and the hub is on loopback."""
+
+import json
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import threading
+import time
+from dataclasses import replace
+
+import pytest
+
+from lab import hub as lab_hub
+from trtllm_deploy.node import cache, checks, ledger, paths, spec, system
+from trtllm_deploy.node.checks import hardware, machine, runner
+from trtllm_deploy.node.errors import Absent, Failure
+
+GB = 10**9
+IMAGE = "registry.example/trtllm:1.2.1"
+MODEL = spec.Source("nvidia/Qwen3-8B-FP8")
+NEEDS = spec.Needs("h100", "H100", image=IMAGE, models=[MODEL], ports=[8000])
+H100, GB10 = "NVIDIA H100 80GB HBM3, 81559, 0\n", "NVIDIA GB10, [N/A], [N/A]\n"
+GPUS, APPS, CUDA = "nvidia-smi --query-gpu", "nvidia-smi --query-compute", f"{sys.executable} -I"
+PS, OURS, MANIFEST = "docker ps --all --no-trunc", "docker ps --all --filter", "docker manifest"
+SSHD = 'LISTEN 0 4096 [::]:22 [::]:* users:(("sshd",pid=1,fd=4))\n'
+DNS = 'LISTEN 0 4096 127.0.0.53%lo:53 0.0.0.0:* users:(("systemd-resolve",pid=7,fd=14))\n'
+
+
+def manifests(*architectures, size=16 * GB):
+    entries = [
+        {
+            "Descriptor": {"platform": {"architecture": each, "os": "linux"}},
+            "OCIManifest" if each == "unknown" else "SchemaV2Manifest": {
+                "layers": [{"size": size}]
+            },
+        }
+        for each in architectures
+    ]
+    return json.dumps(entries if len(entries) > 1 else entries[0])
+
+
+class Host:
+    """Answers by the start of a command: with its output, or a status and an error."""
+
+    def __init__(self, root, hub):
+        self.root, self.hub, self.free, self.ran = root, hub, 1000 * GB, []
+        self.answers = {
+            GPUS: H100,
+            APPS: "",
+            CUDA: "1\n",
+            PS: "",
+            OURS: "",
+            MANIFEST: manifests("amd64", "arm64", "unknown"),
+            "docker info": f"{root}/docker\n",
+            "docker image inspect": (1, f"Error: No such image: {IMAGE}"),
+            "ss -Hltnp": SSHD + DNS,
+            "systemctl is-active": "inactive\n",
+        }
+        self.write("cdi/nvidia.yaml")
+        self.write("infiniband/uverbs0")
+        self.meminfo(available=120)
+
+    def attempt(self, *argv, **_):
+        command = " ".join(map(str, argv))
+        self.ran.append(command)
+        [answer] = [value for key, value in self.answers.items() if command.startswith(key)]
+        answer = answer() if callable(answer) else answer
+        if isinstance(answer, str):
+            return subprocess.CompletedProcess(argv, 0, answer, "")
+        return subprocess.CompletedProcess(argv, answer[0], "", answer[1])
+
+    def write(self, name, text=""):
+        system.write(self.root / name, text)
+
+    def meminfo(self, available, cma_free=0):
+        sizes = {"MemTotal": 128, "MemAvailable": available, "CmaTotal": 0, "CmaFree": cma_free}
+        lines = (f"{name}:    {size * GB // 1024} kB\n" for name, size in sizes.items())
+        self.write("proc/meminfo", "".join(lines))
+
+    def container(self, name, *, ours, ports="", state="running"):
+        self.answers[PS] += f"{'c' * 64}|{name}|{state}|{ports}\n"
+        self.answers[OURS] += f"{name} {state}\n" if ours else ""
+        self.write("proc/500/cgroup", f"0::/system.slice/docker-{'c' * 64}.scope\n")
+
+    def listen(self, name, pid):
+        line = f'LISTEN 0 2048 0.0.0.0:8000 0.0.0.0:* users:(("{name}",pid={pid},fd=3))\n'
+        self.answers["ss -Hltnp"] += line
+
+    def weights(self, gigabytes, folder="model"):
+        self.write(f"{folder}/config.json", '{"num_attention_heads": 32}')
+        with (self.root / folder / "model.safetensors").open("wb") as sparse:
+            sparse.truncate(gigabytes * GB)
+        return [spec.Source(str(self.root / folder))]
+
+    def warnings(self, token="", **changes):
+        endpoint = {"HF_ENDPOINT": f"http://127.0.0.1:{self.hub.server_port}"}
+        request = spec.Preflight(replace(NEEDS, **changes), spec.Hub(token, endpoint))
+        return checks.preflight(request)["warnings"]
+
+    def refusal(self, **changes):
+        with pytest.raises(Failure) as caught:
+            self.warnings(**changes)
+        return str(caught.value)
+
+
+@pytest.fixture(scope="module")
+def hub():
+    with lab_hub.serve("127.0.0.1", 0) as server:
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def host(tmp_path, monkeypatch, hub):
+    host = Host(tmp_path, hub)
+    hub.hub.requests.clear()
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(system, "attempt", host.attempt)
+    monkeypatch.setattr(system, "free_space", lambda path: host.free)
+    monkeypatch.setattr(platform, "machine", lambda: "x86_64")
+    monkeypatch.setattr(cache, "home", lambda: tmp_path / "cache")
+    monkeypatch.setattr(machine, "PROC", tmp_path / "proc")
+    monkeypatch.setattr(hardware, "CDI", [tmp_path / "cdi"])
+    monkeypatch.setattr(hardware, "INFINIBAND", tmp_path / "infiniband")
+    for name in ("LEDGER", "UNITS", "MANIFESTS"):
+        monkeypatch.setattr(paths, name, tmp_path / name.lower())
+    return host
+
+
+def test_a_healthy_host_passes_and_downloads_nothing(host):
+    assert host.warnings() == []
+    assert all(each.path.startswith("/api/") for each in host.hub.hub.requests)
+
+
+@pytest.mark.parametrize(
+    ("answers", "needs", "check", "says"),
+    [
+        ({GPUS: (127, "")}, {}, "gpu", "Install the NVIDIA driver"),
+        ({GPUS: (18, "Driver/library version mismatch"), CUDA: (1, "803")}, {}, "gpu", "Reboot"),
+        ({GPUS: "NVIDIA H100 PCIe, [GPU requires reset], 0\n"}, {}, "gpu", "requires reset"),
+        ({GPUS: "NVIDIA L40S, 46068, 0\n"}, {}, "gpu", "is NVIDIA L40S, not h100"),
+        ({}, {"gpus": 2}, "gpu", "1 of the 2 GPUs"),
+        ({CUDA: (1, "CUDA error 802: system not yet initialized")}, {}, "cuda", "fabricmanager"),
+        ({GPUS: H100 * 2}, {"gpus": 2}, "cuda", "CUDA sees 1 of 2"),
+        ({MANIFEST: (1, f"no such manifest: {IMAGE}")}, {}, "image", "no such image"),
+        ({MANIFEST: (1, "errors:\ndenied: requested access")}, {}, "image", "registryPassword"),
+        ({MANIFEST: manifests("arm64")}, {}, "image", "for arm64, and this host is amd64"),
+        ({"docker image inspect": "arm64\n"}, {}, "image", "built for arm64"),
+        ({MANIFEST: manifests("amd64", size=600 * GB)}, {}, "disk", "1200.0 GB in"),
+        ({}, {"models": [spec.Source("a/b")]}, "model", "no model a/b"),
+        ({}, {"models": [MODEL, spec.Source(lab_hub.GATED)]}, "model", "hfToken"),
+        ({}, {"models": [replace(MODEL, revision="v7")]}, "model", "no revision"),
+        ({}, {"models": [spec.Source("/no/model")], "head": False}, "model", "does not exist"),
+    ],
+)
+def test_a_fault_is_one_finding_that_can_be_skipped(host, answers, needs, check, says):
+    host.answers.update(answers)
+    text = host.refusal(**needs)
+    assert says in text
+    assert text.count("\n- ") == 1
+    assert f"(skipChecks: {check})" in text
+    assert host.warnings(**needs, skip=[check, "cuda"]) == []
+
+
+def test_all_findings_come_at_once(host):
+    (host.root / "cdi/nvidia.yaml").unlink()
+    host.listen("python3", 77)
+    text = host.refusal(models=[spec.Source(lab_hub.TOO_LARGE), spec.Source("a/b")])
+    assert all(f": {name})" in text for name in ("toolkit", "port", "fit", "disk", "model"))
+
+
+def test_the_hook_will_do_for_the_toolkit(host):
+    (host.root / "cdi/nvidia.yaml").unlink()
+    system.write(host.root / "bin/nvidia-container-runtime-hook", "", 0o755)
+    assert host.warnings() == []
+
+
+@pytest.mark.parametrize(
+    ("answers", "needs", "says"),
+    [
+        ({MANIFEST: (1, "dial tcp: lookup registry.example")}, {}, "could not be asked"),
+        ({MANIFEST: (1, "no such manifest")}, {"image": "box:5000/a:1"}, "could not be asked"),
+        ({MANIFEST: "<html>"}, {}, "image check could not be made"),
+        ({CUDA: (124, "")}, {}, "CUDA did not start within"),
+        ({"ss -Hltnp": (127, "ss is not installed.")}, {}, "ss is not installed"),
+        ({APPS: "77, /opt/a, b/python, 2000\n"}, {}, "/opt/a, b/python (`sudo kill 77`) with 2.1"),
+    ],
+)
+def test_what_is_not_certain_only_warns(host, answers, needs, says):
+    host.answers.update(answers)
+    [warning] = host.warnings(**needs)
+    assert says in warning
+
+
+def test_a_hub_that_is_away_only_warns(host, monkeypatch):
+    def away(*_, **__):
+        raise Absent("The hub cannot be reached.")
+
+    monkeypatch.setattr("trtllm_deploy.node.hub.get", away)
+    assert host.warnings() == ["The hub cannot be reached. (skipChecks: model)"]
+
+
+def test_probes_run_side_by_side_and_none_is_waited_for_for_ever(host, monkeypatch):
+    monkeypatch.setattr(runner, "SECONDS", 1)
+    both, never = threading.Barrier(2, timeout=5), threading.Event()
+    host.answers[CUDA] = lambda: (both.wait(), "1")[1]
+    host.answers[MANIFEST] = lambda: (both.wait(), never.wait(), "")[2]
+    [warning] = host.warnings()
+    never.set()
+    assert "image check could not be made (no answer" in warning
+
+
+def test_what_is_here_or_private_or_skipped_needs_no_network(host):
+    host.weights(1, "cache/hub/models--nvidia--Qwen3-8B-FP8/snapshots/abc")
+    host.write("cache/hub/models--nvidia--Qwen3-8B-FP8/refs/main", "abc")
+    assert host.warnings(private_image=True) == []
+    assert host.warnings(models=[spec.Source("a/b")], skip=["model", "image"]) == []
+    host.answers["docker image inspect"], host.free = "amd64\n", 0
+    assert host.warnings() == []
+    assert host.hub.hub.requests == []
+    assert not any(command.startswith(MANIFEST) for command in host.ran)
+
+
+def test_a_token_opens_a_gated_model(host):
+    assert host.warnings(lab_hub.TOKEN, models=[spec.Source(lab_hub.GATED)]) == []
+
+
+def test_a_worker_minds_only_its_own_room(host):
+    host.answers[MANIFEST] = (1, "no such manifest")
+    host.listen("python3", 77)
+    assert host.warnings(head=False, models=[spec.Source("a/b")]) == []
+    text = host.refusal(head=False, models=[spec.Source(lab_hub.TOO_LARGE)])
+    assert "skipChecks: fit" in text
+    assert "skipChecks: disk" in text
+
+
+def test_image_and_weights_add_up_on_one_disk(host):
+    host.free = 32 * GB + 1000
+    assert host.warnings(models=[]) == host.warnings(image="") == []
+    assert f"32.0 GB in {host.root}/docker and 0.1 MB in {host.root}/cache/hub" in host.refusal()
+
+
+def test_an_unusable_cache_is_named(host, monkeypatch):
+    (host.root / "cache").symlink_to(host.root / "unmounted")
+    assert "a link to no folder" in host.refusal()
+    (host.root / "unmounted").mkdir()
+    assert host.warnings() == []
+    monkeypatch.setattr(os, "access", lambda *_: False)
+    assert "read-only" in host.refusal()
+
+
+def test_a_folder_has_to_hold_every_shard(host):
+    models = host.weights(1)
+    host.write("model/model.safetensors.index.json", '{"weight_map": {"a": "two.safetensors"}}')
+    assert "lacks two.safetensors" in host.refusal(models=models)
+
+
+@pytest.mark.parametrize(
+    ("card", "gigabytes", "gpus", "nodes", "fits"),
+    [
+        (H100, 65, 1, 1, True),
+        (H100, 80, 1, 1, False),
+        (H100 * 2, 134, 1, 1, False),
+        (H100 * 2, 134, 2, 1, True),
+        (GB10, 134, 1, 1, False),
+        (GB10, 134, 1, 2, True),
+    ],
+)
+def test_weights_have_to_fit(host, card, gigabytes, gpus, nodes, fits):
+    host.answers |= {GPUS: card, CUDA: "2"}
+    needs = {"gpu_pattern": "", "models": host.weights(gigabytes), "gpus": gpus, "nodes": nodes}
+    assert host.warnings(**needs) == [] if fits else "skipChecks: fit" in host.refusal(**needs)
+
+
+def test_memory_that_others_hold_is_refused_with_their_names(host):
+    host.answers |= {GPUS: GB10, APPS: "90, /usr/local/bin/ollama, 70000\n"}
+    host.write("proc/90/cgroup", "0::/system.slice/ollama.service\n")
+    needs = {"gpu_pattern": "GB10", "models": host.weights(67)}
+    assert "`sudo systemctl stop ollama`) with 73.4 GB" in host.refusal(**needs)
+    host.answers[APPS] = ""
+    host.meminfo(available=30)
+    assert "30.0 GB is free" in host.refusal(**needs)
+
+
+@pytest.mark.parametrize("card", [GB10, "NVIDIA H100 PCIe, 81559, 75000\n"])
+@pytest.mark.parametrize(
+    ("published", "listener"),
+    [("127.0.0.1:8000->8000/tcp", ("docker-proxy", 77)), ("", ("trtllm-serve", 500))],
+)
+def test_our_own_model_is_no_finding(host, card, published, listener):
+    host.container(spec.SINGLE, ours=True, ports=published)
+    host.listen(*listener)
+    host.answers |= {GPUS: card, APPS: "500, /usr/bin/python3, 75000\n"}
+    host.meminfo(available=5)
+    host.write(f"units/{spec.SINGLE}.service")
+    entry = ledger.Entry("model", "unit", spec.SINGLE)
+    system.save(paths.LEDGER, ledger.Ledger("stack", "user", entries=[entry]))
+    assert host.warnings(gpu_pattern="", models=host.weights(60)) == []
+
+
+@pytest.mark.parametrize(
+    ("published", "pid", "command"),
+    [
+        ("", 77, "sudo kill 77"),
+        ("", 500, "sudo docker stop vllm"),
+        ("0.0.0.0:7990-8010->7990-8010/tcp", 77, "sudo docker stop vllm"),
+        ("0.0.0.0:18000->8000/tcp", 77, "sudo kill 77"),
+    ],
+)
+def test_a_port_in_use_comes_with_the_command_that_frees_it(host, published, pid, command):
+    host.container("vllm", ours=False, ports=published)
+    host.listen("python3", pid)
+    assert f"`{command}`" in host.refusal()
+
+
+def test_a_hand_made_namesake_is_refused_whatever_is_skipped(host):
+    host.container(spec.MULTI, ours=False, state="exited")
+    host.write(f"units/{spec.SINGLE}.service")
+    text = host.refusal(**vars(spec.Needs(skip=list(spec.CHECKS))))
+    assert "`sudo docker rm -f trtllm-multinode`" in text
+    assert "`sudo systemctl disable --now trtllm-openai && sudo rm /" in text
+    assert "skipChecks" not in text
+
+
+def test_docker_has_to_answer_whatever_is_skipped(host):
+    down = (1, "Cannot connect to the Docker daemon at unix:///var/run/docker.sock.")
+    host.answers = {key: down if "docker" in key else each for key, each in host.answers.items()}
+    assert host.refusal().count("\n- ") == 1
+    assert "sudo systemctl start docker" in host.refusal(skip=list(spec.CHECKS))
+
+
+def test_a_group_is_warned_of_rdma_and_of_heads_that_do_not_divide(host):
+    (host.root / "infiniband/uverbs0").unlink()
+    host.meminfo(available=120, cma_free=9)
+    assert host.warnings() == []
+    sockets, kernel, heads = host.warnings(nodes=3, models=host.weights(1))
+    assert "no RDMA device" in sockets
+    assert "kho=off" in kernel
+    assert "32 attention heads" in heads
+
+
+def test_gpus_are_read_with_and_without_memory(host):
+    assert machine.gpus() == [machine.Gpu("NVIDIA H100 80GB HBM3", 81559 * 2**20, 0)]
+    assert not machine.unified_memory()
+    host.answers[GPUS] = GB10
+    assert machine.gpus() == [machine.Gpu("NVIDIA GB10", None, None)]
+    assert machine.unified_memory()
+    host.answers[GPUS] = (9, "NVIDIA-SMI has failed")
+    assert not machine.unified_memory()
+
+
+def test_vitals_keep_what_the_kernel_said_about_memory_in_any_boot(host):
+    then = int(time.time()) - 3630
+    host.answers["journalctl _TRANSPORT=kernel --since=@1000 "] = (
+        f"{then}.000001 a kernel: NVRM: Check failed: [NV_ERR_NO_MEMORY]\n"
+        "-- Boot 0123456789abcdef0123456789abcdef --\n"
+        f"{then}.500000 a kernel: NVRM: loading NVIDIA UNIX Open Kernel Module\n"
+    )
+    kernel = ["NVRM: Check failed: [NV_ERR_NO_MEMORY] (60 min ago)"]
+    assert machine.vitals(1000.5) == spec.Vitals(120 * GB, 128 * GB, kernel)
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+def test_cuda_is_really_called(tmp_path, monkeypatch):
+    source = """
+        #include <stdlib.h>
+        #include <unistd.h>
+        int cuInit(int flags) { int s = atoi(getenv("STATUS")); return s < 0 ? pause() : s; }
+        int cuDeviceGetCount(int *count) { *count = 2; return 0; }
+        int cuGetErrorString(int s, char **text) { *text = "system not yet initialized"; return 0; }
+    """
+    system.run("cc", "-shared", "-fPIC", "-o", tmp_path / "libcuda.so.1", "-xc", "-", stdin=source)
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
+    monkeypatch.setenv("STATUS", "0")
+    assert machine.cuda_devices() == 2
+    monkeypatch.setenv("STATUS", "802")
+    with pytest.raises(Failure, match="CUDA error 802: system not yet initialized"):
+        machine.cuda_devices()
+    monkeypatch.setenv("STATUS", "-1")
+    with pytest.raises(Absent, match="did not start"):
+        machine.cuda_devices(0.3)
+
+
+def test_the_probes_load_without_urllib():
+    script = "import sys, trtllm_deploy.node.checks.machine; print('urllib.request' in sys.modules)"
+    assert system.run(sys.executable, "-c", script) == "False\n"
