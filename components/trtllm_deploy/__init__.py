@@ -1,0 +1,46 @@
+"""Pulumi components that turn GPU machines into a TensorRT-LLM endpoint that stays up."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .gpu_host import GpuHost as GpuHost
+    from .mpi_group import MpiGroup as MpiGroup
+    from .node.spec import Needs as Needs
+    from .node.spec import Source as Source
+    from .rented_vm import RentedVm as RentedVm
+    from .served_model import Lan as Lan
+    from .served_model import Open as Open
+    from .served_model import ServedModel as ServedModel
+    from .settings import Eagle3 as Eagle3
+    from .settings import Gateway as Gateway
+    from .settings import Limits as Limits
+    from .settings import MassedCompute as MassedCompute
+    from .settings import Mount as Mount
+    from .settings import Serve as Serve
+    from .settings import Settings as Settings
+    from .stack import deploy as deploy
+    from .stack import read_settings as read_settings
+    from .trtllm_container import RegistryLogin as RegistryLogin
+    from .trtllm_container import TrtllmContainer as TrtllmContainer
+
+# Loaded on first use: the providers' process and the command import this package too.
+_HOMES = {
+    "gpu_host": ["GpuHost"],
+    "mpi_group": ["MpiGroup"],
+    "node.spec": ["Needs", "Source"],
+    "rented_vm": ["RentedVm"],
+    "served_model": ["Lan", "Open", "ServedModel"],
+    "settings": ["Eagle3", "Gateway", "Limits", "MassedCompute", "Mount", "Serve", "Settings"],
+    "stack": ["deploy", "read_settings"],
+    "trtllm_container": ["RegistryLogin", "TrtllmContainer"],
+}
+
+if not TYPE_CHECKING:
+    __all__ = [name for names in _HOMES.values() for name in names]
+
+    def __getattr__(name):
+        for home, names in _HOMES.items():
+            if name in names:
+                return getattr(importlib.import_module(f".{home}", __name__), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

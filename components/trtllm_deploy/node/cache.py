@@ -126,9 +126,7 @@ def expect(manifest: Manifest) -> list[str]:
     return names
 
 
-def settle(manifest: Manifest) -> None:
-    """Verifies a model after a transfer."""
-    hand_over(manifest.model)
+def verify(manifest: Manifest) -> None:
     if names := missing(manifest):
         raise Failure(
             f"{manifest.model} is incomplete: {', '.join(names[:3])} did not arrive whole. "

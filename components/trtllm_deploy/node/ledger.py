@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from . import paths, system
+from . import paths, spec, system
 from .errors import Failure
 
 FORMAT = 1
@@ -35,6 +35,9 @@ class Ledger:
 
     def find(self, kind: str, name: str | Path) -> Entry | None:
         return next((e for e in self.entries if (e.kind, e.name) == (kind, str(name))), None)
+
+    def held_by(self, claim: spec.Cleanup) -> bool:
+        return (self.stack, self.owners.get(claim.part)) == (claim.stack, claim.owner)
 
     def drop(self, kind: str, name: str | Path) -> None:
         self.entries = [e for e in self.entries if (e.kind, e.name) != (kind, str(name))]

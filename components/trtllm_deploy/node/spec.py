@@ -15,6 +15,7 @@ T = TypeVar("T")
 
 SINGLE = "trtllm-openai"
 MULTI = "trtllm-multinode"
+REHEARSAL = "trtllm-deploy-smoke"
 CHECKS = (
     *("gpu", "cuda", "toolkit", "memory", "fit", "disk", "cache", "port", "model", "image", "rdma"),
     *("link", "smoke"),
@@ -87,7 +88,6 @@ class Port:
 
 @dataclass(frozen=True)
 class Survey:
-    machine: str
     user: str
     ssh_port: int
     ports: list[Port]
@@ -173,6 +173,8 @@ class Container:
     arguments: list[str]
     model: Weights
     draft: Weights | None = None
+    mounts: list[str] = field(default_factory=list)  # the paths that have to exist
+    unified_memory: bool = False  # the host fills this in
     hostfile: str = ""
     peers: list[str] = field(default_factory=list)
 
@@ -186,6 +188,7 @@ class Server:
     port: int
     command: list[str]
     options: str
+    env: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -245,6 +248,8 @@ def _decode(kind: Any, data: Any) -> Any:
         return _decode(typing.get_args(kind)[0], data)
     if typing.get_origin(kind) is list:
         return [_decode(typing.get_args(kind)[0], item) for item in data]
+    if typing.get_origin(kind) is dict:
+        return {key: _decode(typing.get_args(kind)[1], item) for key, item in data.items()}
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
         known = (each for each in dataclasses.fields(kind) if each.name in data)
         return kind(**{each.name: _decode(each.type, data[each.name]) for each in known})

@@ -20,6 +20,7 @@ Wants=docker.service network-online.target
 [Service]
 ExecStart={paths.NODE} supervise
 ExecStopPost={paths.NODE} clear
+KillMode=mixed
 SyslogIdentifier=%N
 Restart=on-failure
 RestartSec=1
@@ -56,11 +57,6 @@ def install(name: str, *, enabled: bool) -> bool:
     if changed:
         system.run("systemctl", "daemon-reload")
     return changed
-
-
-def restart(name: str) -> None:
-    system.attempt("systemctl", "reset-failed", name)
-    system.run("systemctl", "restart", name, seconds=200)
 
 
 def stop(name: str) -> None:

@@ -1,0 +1,1 @@
+"""From settings to what each host should have. Nothing here does I/O."""

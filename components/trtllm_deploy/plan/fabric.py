@@ -1,0 +1,142 @@
+"""Chooses the ports and addresses that join a group."""
+
+import ipaddress
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from ipaddress import IPv4Interface, IPv4Network
+
+from ..node import spec
+from ..node.errors import Failure
+
+# The Spark guide's first addresses, but with a subnet for each port: sharing one breaks routing.
+RAILS = (IPv4Interface("192.168.200.12/24"), IPv4Interface("192.168.201.14/24"))
+LINK_LOCAL = IPv4Network("169.254.0.0/16")
+
+Addresses = dict[str, str]  # by port
+
+
+@dataclass(frozen=True)
+class Wiring:
+    used: dict[str, Addresses]  # by host
+    ours: dict[str, Addresses]  # those that a netplan file of ours has to give
+    warnings: list[str] = field(default_factory=list)
+
+
+def wire(surveys: Mapping[str, spec.Survey], wanted: Mapping[str, Addresses]) -> Wiring:
+    ports = {host: {port.name: port for port in survey.ports} for host, survey in surveys.items()}
+    if any(wanted.values()):
+        _refuse([clash for host in ports for clash in _clashes(host, ports[host], wanted[host])])
+        used, warnings = {host: dict(wanted[host]) for host in ports}, []
+    else:
+        cabled = {host: _cabled(ports[host]) for host in ports}
+        _refuse(
+            [
+                f"{host} has no fabric port with a cable. Plug in the QSFP cable at both ends, or name other ports under the hosts' `fabric`."
+                for host in cabled
+                if not cabled[host]
+            ]
+        )
+        used = _working(cabled) or _fresh(cabled)
+        warnings = _doubts(next(iter(used.values())))
+    ours = {
+        host: {
+            port: address
+            for port, address in addresses.items()
+            if address not in ports[host][port].addresses
+        }
+        for host, addresses in used.items()
+    }
+    return Wiring(used, ours, warnings)
+
+
+def _refuse(problems: list[str]) -> None:
+    if problems:
+        raise Failure("\n".join(problems))
+
+
+def _clashes(host: str, ports: dict[str, spec.Port], wanted: Addresses) -> list[str]:
+    problems = []
+    for name, address in wanted.items():
+        port = ports.get(name)
+        if not port or not port.carrier:
+            cabled = ", ".join(each.name for each in _cabled(ports)) or "none"
+            problems.append(
+                f"{host} has no cable in a port called {name} (cabled: {cabled}). Correct its `fabric`."
+            )
+        elif address not in port.addresses and (port.addresses or port.claimed_by):
+            problems.append(
+                f"`fabric` asks for {address} on {name} of {host}, which {port.claimed_by or 'someone else'} "
+                f"has set up with {', '.join(port.addresses) or 'another address'}. "
+                "Leave `fabric` out to use the port as it is, or undo that set-up."
+            )
+    return problems
+
+
+def _cabled(ports: dict[str, spec.Port]) -> list[spec.Port]:
+    """By physical port and then PCIe root: enp1s0f1np1 and enP2p1s0f1np1 share the second socket."""
+    found = [each for each in ports.values() if each.rdma and each.carrier]
+    return sorted(found, key=lambda each: (not each.name.endswith("np1"), each.name.swapcase()))
+
+
+def _network(address: str) -> IPv4Network:
+    return IPv4Interface(address).network
+
+
+def _working(cabled: dict[str, list[spec.Port]]) -> dict[str, Addresses]:
+    """The ports that someone has already put on a subnet that all hosts share."""
+    subnets = [[_network(a) for port in ports for a in port.addresses] for ports in cabled.values()]
+    common = [each for each in dict.fromkeys(subnets[0]) if all(each in own for own in subnets)]
+    common = [each for each in common if each != LINK_LOCAL] or common
+    used: dict[str, Addresses] = {}
+    for subnet in common:
+        for host, ports in cabled.items():
+            for port in ports:
+                for address in (a for a in port.addresses if _network(a) == subnet):
+                    used.setdefault(host, {}).setdefault(port.name, address)
+    return used
+
+
+def _fresh(cabled: dict[str, list[spec.Port]]) -> dict[str, Addresses]:
+    """Gives addresses to the ports that have none, on the subnet of a peer's port that has one."""
+    used: dict[str, Addresses] = {host: {} for host in cabled}
+    taken = {IPv4Interface(a).ip for ports in cabled.values() for p in ports for a in p.addresses}
+    for default, rail in zip(RAILS, zip(*cabled.values(), strict=False), strict=False):
+        subnets = {_network(port.addresses[0]) for port in rail if port.addresses}
+        if len(subnets) > 1 or any(port.claimed_by and not port.addresses for port in rail):
+            continue
+        subnet = subnets.pop() if subnets else default.network
+        start = default.ip if default.ip in subnet else subnet[1]
+        free = (ip for ip in subnet.hosts() if ip >= start and ip not in taken)
+        for host, port in zip(cabled, rail, strict=True):
+            if not port.addresses and (ip := next(free, None)) is None:
+                raise Failure(f"{subnet} has no address left for {host}. Set the hosts' `fabric`.")
+            used[host][port.name] = (
+                port.addresses[0] if port.addresses else f"{ip}/{subnet.prefixlen}"
+            )
+            taken.add(ipaddress.IPv4Interface(used[host][port.name]).ip)
+    if not all(used.values()):
+        found = [
+            f"{p.name} on {host}: {', '.join(p.addresses) or 'no address'} {p.claimed_by}"
+            for host, ports in cabled.items()
+            for p in ports
+        ]
+        _refuse(
+            [
+                "The cabled ports were set up by someone else, and share no subnet. Put them on one, or undo that set-up.",
+                *found,
+            ]
+        )
+    return used
+
+
+def _doubts(addresses: Addresses) -> list[str]:
+    subnets = [_network(each) for each in addresses.values()]
+    doubts = {
+        f"The fabric's ports share the subnet {subnets[0]}, which can break routing and NCCL. Give each its own.": len(
+            set(subnets)
+        )
+        < len(subnets),
+        "The fabric has link-local addresses. If a reboot changes them, run `pulumi up --refresh`.": LINK_LOCAL
+        in subnets,
+    }
+    return [text for text, applies in doubts.items() if applies]

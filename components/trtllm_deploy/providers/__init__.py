@@ -1,0 +1,1 @@
+"""Dynamic providers. Users' state stores these import paths: never move or rename them."""

@@ -1,0 +1,46 @@
+"""What the providers share."""
+
+import contextlib
+import secrets
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from pulumi import dynamic
+
+from ..client.agent import Credentials
+from ..node import spec
+from ..node.errors import Failure
+
+Props = dict[str, Any]
+
+
+class Failed(Exception):
+    __module__ = "builtins"  # so that it is shown by its bare name
+
+
+class Provider(dynamic.ResourceProvider):
+    serialize_as_secret_always = False  # it holds no state, and encrypting takes time
+
+
+@contextlib.contextmanager
+def plainly() -> Iterator[None]:
+    """Keeps Pulumi from printing a traceback with a Failure."""
+    try:
+        yield
+    except Failure as error:
+        sys.tracebacklimit = 0
+        raise Failed(str(error)) from None
+
+
+def credentials(props: Props) -> Credentials:
+    return spec.decode(Credentials, props.get("credentials") or {})
+
+
+def serial() -> str:
+    """A new value for an output, which makes the steps that follow it run again."""
+    return secrets.token_hex(6)
+
+
+def warn(message: str) -> None:
+    print(f"warning: {message}", file=sys.stderr, flush=True)

@@ -1,0 +1,27 @@
+"""Proves from outside, through a tunnel, that the endpoint lists the model and chats."""
+
+from pulumi import dynamic
+
+from ..client import node
+from .base import Props, Provider, credentials, plainly, serial
+
+
+class ReadyProvider(Provider):
+    def create(self, props: Props) -> dynamic.CreateResult:
+        return dynamic.CreateResult(serial(), _chat(props))
+
+    def update(self, _id: str, _olds: Props, news: Props) -> dynamic.UpdateResult:
+        return dynamic.UpdateResult(_chat(news))
+
+
+def _chat(props: Props) -> Props:
+    from ..client import openai  # httpx is slow to import, and most runs have no need of it
+
+    with (
+        plainly(),
+        node.connect(props["login"], credentials(props)) as session,
+        session.tunnel(int(props["port"])) as port,
+        openai.connect(f"http://127.0.0.1:{port}/v1") as client,
+    ):
+        reply = openai.wait_until_ready(client, props["model"], props["seconds"])
+    return {"model": props["model"], "tokensPerStep": reply.tokens_per_step or 0}

@@ -1,0 +1,178 @@
+"""The TensorRT-LLM image, present and proved on every host."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import pulumi
+
+from .client.ssh_config import Login
+from .gpu_host import GpuHost
+from .mpi_group import MpiGroup
+from .node import docker, spec
+from .node.errors import Failure
+from .plan import container as plan
+from .settings import Mount, Target, clean_env, image_reference, parse_target
+from .step import Step, combine, plainly
+
+
+@dataclass(frozen=True)
+class RegistryLogin:
+    """For a registry that needs one. The password never rests on a host."""
+
+    password: pulumi.Input[str]
+    username: str = "$oauthtoken"  # as NGC has it
+
+
+class TrtllmContainer(pulumi.ComponentResource):
+    """Fetches the image once, copies it to the other hosts, and tries it on their GPUs.
+
+    Args:
+        on: One host, or a group.
+        image: Pinned by tag or digest.
+        env: Variables for every rank.
+        mounts: More host paths, which have to exist on every host.
+    """
+
+    version: pulumi.Output[str | None]
+    """The TensorRT-LLM version that the image reports, unless `smoke` is skipped."""
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        on: GpuHost | MpiGroup,
+        image: str,
+        env: Mapping[str, str] | None = None,
+        mounts: Sequence[Mount] = (),
+        registry: RegistryLogin | None = None,
+        opts: pulumi.ResourceOptions | None = None,
+    ) -> None:
+        super().__init__("trtllm:index:TrtllmContainer", name, None, opts)
+        with plainly():
+            self.image, self.env, self.mounts = (
+                image_reference(image),
+                clean_env(env or {}),
+                list(mounts),
+            )
+        if isinstance(on, MpiGroup):
+            self.hosts, self.members, self.epoch, usable = on.hosts, on.members, on.epoch, on.linked
+        else:
+            self.hosts, self.members, self.epoch, usable = (
+                [on],
+                pulumi.Output.from_input([]),
+                on.epoch,
+                on.checked,
+            )
+        head, *workers = self.hosts
+        self.peers = self.members.apply(lambda members: [each.address for each in members[1:]])
+        step = functools.partial(Step, parent=self)
+
+        earlier = [usable, *([self._pull_with_login(name, registry, usable)] if registry else [])]
+        request = combine(spec.Pull, self.image, self.peers)
+        pull = step(
+            f"{name}-pull", head, "pull", request, waits_for=earlier, after=[self.epoch], job="pull"
+        )
+        self.fingerprint: pulumi.Output[str] = pull.result["fingerprint"]
+        after = [self.epoch, self.fingerprint]
+        sent = [
+            step(
+                f"{name}-send-image-{host.name}",
+                head,
+                "send-image",
+                combine(spec.Pull, self.image, [self.peers[index]]),
+                after=after,
+                job=f"send-image-{index}",
+            )
+            for index, host in enumerate(workers)
+        ]
+
+        # The head alone is tried first, so that the weights can come while the image is copied.
+        self.on_head: pulumi.Resource = pull
+        self.on_all: list[pulumi.Resource] = [pull, *sent]
+        self.version = pulumi.Output.from_input(None)
+        if "smoke" not in head.needs.skip:
+            local = docker.local_name(self.image)
+            self.on_head = smoke = step(
+                f"{name}-smoke", head, "smoke", spec.Smoke(local, [], []), after=after
+            )
+            self.version = smoke.result["version"]
+            if workers:
+                across = combine(spec.Smoke, local, self.peers, self.members.apply(plan.rehearsal))
+                self.on_all = [
+                    step(
+                        f"{name}-smoke-group",
+                        head,
+                        "smoke",
+                        across,
+                        waits_for=[smoke, *sent],
+                        after=after,
+                    )
+                ]
+        self.register_outputs({})
+
+    def _pull_with_login(
+        self, name: str, registry: RegistryLogin, usable: pulumi.Resource
+    ) -> pulumi.Resource:
+        """The provider hands the password to the daemon with the request, over the user's ssh."""
+        import pulumi_docker  # slow to import, and seldom needed
+
+        head = self.hosts[0]
+        with plainly():
+            if head.has_private_key or not head.docker_group:
+                raise Failure(
+                    "A registry login needs `docker_group=True` on the head, and a key file or agent in place of `private_key`."
+                )
+        server = self.image.partition("/")[0]
+        if "/" not in self.image or not any(mark in server for mark in (".", ":", "localhost")):
+            server = "registry-1.docker.io"
+        login = pulumi_docker.ProviderRegistryAuthArgs(
+            address=server,
+            username=registry.username,
+            password=pulumi.Output.secret(registry.password),
+        )
+        provider = pulumi_docker.Provider(
+            f"{name}-docker",
+            host=head.login.apply(_docker_host),
+            ssh_opts=head.login.apply(_ssh_options),
+            registry_auth=[login],
+            disable_docker_daemon_check=True,
+            opts=pulumi.ResourceOptions(parent=self),
+        )
+        # The step comes first, so that the ledger knows of the image for a purge.
+        noted = Step(
+            f"{name}-expect-image",
+            head,
+            "expect-image",
+            spec.Pull(self.image),
+            parent=self,
+            waits_for=[usable],
+        )
+        return pulumi_docker.RemoteImage(
+            f"{name}-image",
+            name=self.image,
+            keep_locally=True,
+            triggers={"host": head.epoch},
+            opts=pulumi.ResourceOptions(
+                parent=self,
+                provider=provider,
+                depends_on=[noted],
+                custom_timeouts=pulumi.CustomTimeouts(create="12h"),
+            ),
+        )
+
+
+def _docker_host(login: Login) -> str:
+    alias = Target(login.host.user, parse_target(login.host.target).host, login.host.port)
+    return f"ssh://{alias}"
+
+
+def _ssh_options(login: Login) -> list[str]:
+    options = {
+        "BatchMode": "yes",
+        "StrictHostKeyChecking": "yes",
+        "HostKeyAlias": "pinned",
+        "UserKnownHostsFile": "/dev/null",
+        "KnownHostsCommand": f"/bin/echo pinned {login.host.host_key}",
+    }
+    return [f"-o{key}={value}" for key, value in options.items()]
