@@ -17,6 +17,7 @@ Json = dict[str, Any]
 PROMPT = "Paris is great because"
 PROBE_TOKENS = 32  # enough decoding steps to tell whether drafts are accepted
 POLL_SECONDS = 0.1
+ASK_STATUS = "Try `trtllm-deploy status`."
 _REMEDIES = {
     401: "Set TRTLLM_API_KEY to the stack's apiKey.",
     404: "Check the URL, which ends in /v1.",
@@ -126,7 +127,7 @@ def _call(
             yield response
     except httpx.HTTPError as error:
         reason = str(error).rstrip(".") or type(error).__name__
-        raise Unavailable(f"No answer from {url}: {reason}. Try `trtllm-deploy status`.") from None
+        raise Unavailable(f"No answer from {url}: {reason}. {ASK_STATUS}") from None
     except (ValueError, LookupError, TypeError, AttributeError):
         raise Failure(f"{url} did not answer as an OpenAI-compatible server does.") from None
 

@@ -89,7 +89,7 @@ def _harmony(request: Json, prompt: str, greedy: bool) -> list[str]:
     result = re.fullmatch(r"functions\.\S+ to=assistant.*<\|message\|>(.*)<\|end\|>", last, re.S)
     tool = re.search(r"namespace functions \{.*?type ([\w-]+) = \((.*?)\) => any", prompt, re.S)
     if tool and not result:
-        arguments = model.tool_arguments(re.findall(r"^(\w+): ", tool[2], re.M))
+        arguments = model.tool_arguments(re.findall(r"^(?!_:)(\w+): ", tool[2], re.M))
         call = f"commentary to=functions.{tool[1]} <|constrain|>json<|message|>{arguments}<|call|>"
         return model.split(opening + call)
     answer = model.answer(request, last, result[1] if result else None, greedy=greedy)

@@ -1,0 +1,123 @@
+"""The command line, which is also the command's help."""
+
+import argparse
+from argparse import ArgumentParser
+from pathlib import Path
+
+STACKS = ("spark", "h100", "gpt-oss")
+_ABOUT = """Use an endpoint that `pulumi up` deployed. Run it in the Pulumi project's folder:
+it reads the stack's outputs and opens its own SSH tunnel."""
+_EXIT_CODES = """exit codes: 0 success, 1 failure, 2 a mistake on the command line,
+3 `status` found the model not generating, 130 interrupted"""
+
+
+def parser() -> ArgumentParser:
+    root = ArgumentParser(prog="trtllm-deploy", description=_ABOUT, epilog=_EXIT_CODES)
+    root.add_argument("-s", "--stack", help="the Pulumi stack (default: the selected one)")
+    commands = root.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, summary, groups in (
+        ("status", "show each node, and check that the model generates", (_stack, _json)),
+        ("logs", "print the server's log, with every rank in it", (_stack, _logs)),
+        ("tunnel", "forward a local port to the endpoint until Ctrl-C", (_stack, _json, _tunnel)),
+        ("chat", "stream an answer, with reasoning on stderr", (_stack, _json, _url, _chat)),
+        ("harmony", "talk to gpt-oss in raw harmony", (_stack, _json, _url, _harmony)),
+        ("bench", "measure time to first token and tokens/s", (_stack, _json, _url, _bench)),
+        ("tune", "restart with each value of a setting, and compare", (_stack, _json, _tune)),
+        ("init", "write a new Pulumi project", (_init,)),
+    ):
+        command = commands.add_parser(name, help=summary, description=summary, epilog=_EXIT_CODES)
+        for add in groups:
+            add(command)
+    return root
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def _port(text: str) -> int:
+    if _count(text) > 65535:
+        raise argparse.ArgumentTypeError(f"{text} is not a port, from 1 to 65535")
+    return int(text)
+
+
+def _number(command: ArgumentParser, flag: str, default: int, about: str) -> None:
+    about = f"{about} (default: {default})"
+    command.add_argument(flag, type=_count, default=default, metavar="N", help=about)
+
+
+def _stack(command: ArgumentParser) -> None:
+    about = "the Pulumi stack (default: the selected one)"
+    command.add_argument("-s", "--stack", default=argparse.SUPPRESS, help=about)
+
+
+def _json(command: ArgumentParser) -> None:
+    command.add_argument("--json", action="store_true", help="print JSON")
+
+
+def _url(command: ArgumentParser) -> None:
+    add = command.add_argument_group("any server, in place of a stack").add_argument
+    add("--url", help="its address, ending in /v1; a key is read from TRTLLM_API_KEY")
+    add("--model", help="the model to ask for (default: the first that it lists)")
+    add("--ca-certificate", type=Path, metavar="FILE", help="the CA to trust for https")
+
+
+def _logs(command: ArgumentParser) -> None:
+    command.add_argument("-f", "--follow", action="store_true", help="keep printing new lines")
+    _number(command, "--lines", 200, "how many past lines")
+
+
+def _tunnel(command: ArgumentParser) -> None:
+    command.add_argument("--port", type=_port, help="the local port (default: the server's)")
+
+
+def _sampling(command: ArgumentParser) -> None:
+    command.add_argument("--max-tokens", type=_count, metavar="N", help="the longest reply")
+    command.add_argument("--temperature", type=float, metavar="T", help="0 is greedy (default: 1)")
+
+
+def _chat(command: ArgumentParser) -> None:
+    add = command.add_argument
+    add("message", nargs="*", help="what to ask (default: stdin; in a terminal, a conversation)")
+    add("--system", metavar="TEXT", help="a system message")
+    _sampling(command)
+
+
+def _harmony(command: ArgumentParser) -> None:
+    add = command.add_argument
+    add("message", nargs="*", help="the user's message, which follows any --messages")
+    add("--system", metavar="TEXT", help="the model's identity, in the system message")
+    add("--developer", metavar="TEXT", help="instructions, in the developer message")
+    add("--reasoning", choices=("low", "medium", "high"), help="the effort (default: medium)")
+    add("--tools", metavar="FILE", help="a JSON list of functions, as in OpenAI's chat API")
+    add("--messages", metavar="FILE", help="a JSON list of earlier messages and tool results")
+    add("--prompt", metavar="FILE", help="send this ready-made harmony instead; - is stdin")
+    _sampling(command)
+
+
+def _load(command: ArgumentParser) -> None:
+    _number(command, "--rounds", 5, "requests in each stream, after one to warm up")
+    _number(command, "--max-tokens", 128, "tokens in each reply")
+
+
+def _bench(command: ArgumentParser) -> None:
+    add = command.add_argument
+    about = "streams at once (default: 1 8)"
+    add("--concurrency", type=_count, nargs="+", default=[1, 8], metavar="N", help=about)
+    _load(command)
+
+
+def _tune(command: ArgumentParser) -> None:
+    add = command.add_argument
+    add("setting", nargs="?", help="such as serve.maxBatchSize (default: the draft length)")
+    add("values", nargs="*", help="the values to try; none leaves the setting out")
+    add("-y", "--yes", action="store_true", help="do not ask before restarting the endpoint")
+    _number(command, "--concurrency", 1, "streams at once")
+    _load(command)
+
+
+def _init(command: ArgumentParser) -> None:
+    command.add_argument("template", choices=STACKS, help="the stack to start from")
+    command.add_argument("folder", nargs="?", type=Path, default=Path(), help="default: this one")

@@ -1,0 +1,95 @@
+"""`trtllm-deploy tune`"""
+
+import shlex
+import sys
+from argparse import Namespace
+from dataclasses import asdict, dataclass
+
+from ..client import benchmark
+from ..client.agent import Credentials
+from ..node.errors import Failure
+from . import bench, output
+from .deployment import Deployment
+from .experiment import Change, Experiment
+
+_DRAFT_LENGTH = "speculative.draftLength"
+_BAR = 24
+
+
+@dataclass(frozen=True)
+class Trial:
+    change: Change
+    result: benchmark.Result | None
+    error: str | None = None
+
+    @property
+    def speed(self) -> float:
+        return self.result.total_tokens_per_second if self.result else 0
+
+
+def run(args: Namespace) -> int:
+    changes = _changes(args.setting or _DRAFT_LENGTH, args.values)
+    output.note(
+        f"The endpoint will restart up to {len(changes) + 1} times: once for each of "
+        f"{len(changes)} trials, and once to put it back as it was."
+    )
+    if sys.stdin.isatty() and not args.yes:
+        print("Go on? [y/N] ", end="", file=sys.stderr, flush=True)
+        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+            raise Failure("Nothing was changed.")
+    credentials = Deployment.read(args.stack).credentials
+    trials: list[Trial] = []
+    with Experiment(args.stack, changes) as experiment:
+        try:
+            for change in changes:
+                output.note(f"Trying {change}")
+                trials.append(_try(experiment, credentials, change, args))
+        finally:  # what was measured is worth having after Ctrl-C too
+            if any(trial.result for trial in trials):
+                report(trials, experiment.stack.name, args.json)
+    if not any(trial.result for trial in trials):
+        raise Failure("Every trial failed, for the reasons above.")
+    return 0
+
+
+def _changes(setting: str, values: list[str]) -> list[Change]:
+    setting = setting.removeprefix("trtllm:")
+    if not values and setting != _DRAFT_LENGTH:
+        raise Failure(f"Give the values to try, as in: trtllm-deploy tune {setting} 1 2 4")
+    without = Change("speculative" if setting == _DRAFT_LENGTH else setting, None)
+    values = values or ["none", "2", "3", "4", "5"]
+    return [without if value == "none" else Change(setting, value) for value in values]
+
+
+def _try(
+    experiment: Experiment, credentials: Credentials, change: Change, args: Namespace
+) -> Trial:
+    try:
+        deployed = Deployment.of(experiment.deploy(change), credentials)
+        with deployed.connect() as (client, model):
+            result = benchmark.measure(
+                client, model, args.concurrency, args.rounds, args.max_tokens
+            )
+    except Failure as error:
+        output.note(f"{change} failed: {error}")
+        return Trial(change, None, str(error))
+    return Trial(change, result)
+
+
+def report(trials: list[Trial], stack: str, as_json: bool) -> None:
+    best = max(trials, key=lambda trial: trial.speed)
+    baseline = next(trial for trial in trials if trial.result)
+    speed_up = best.speed / baseline.speed
+    command = shlex.join(["pulumi", *best.change.command(stack)])
+    if as_json:
+        summary = {"best": asdict(best.change), "speed_up": speed_up, "command": command}
+        output.print_json({"trials": [asdict(trial) for trial in trials], **summary})
+        return
+    rows = []
+    for trial in trials:
+        cells = bench.cells(trial.result) if trial.result else ["-"] * len(bench.HEADINGS)
+        gain = f"{trial.speed / baseline.speed:.2f}x" if trial.result else "failed"
+        rows.append((str(trial.change), *cells, gain, "#" * round(_BAR * trial.speed / best.speed)))
+    output.print_table(("trial", *bench.HEADINGS, "speed-up", ""), *rows)
+    print(f"\nBest: {best.change}, {speed_up:.2f} times as fast as {baseline.change}. To keep it:")
+    print(f"  {command}\n  {shlex.join(['pulumi', 'up', '--stack', stack])}", flush=True)

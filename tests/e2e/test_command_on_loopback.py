@@ -1,0 +1,197 @@
+"""The subcommands that read a stack, with the real Pulumi, a real sshd and the stand-in engine.
+
+It needs no lab: the program only records what it is asked to deploy, and a script plays `node`.
+"""
+
+import json
+import os
+import shlex
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from dataclasses import asdict
+from pathlib import Path
+
+import httpx
+import pytest
+
+from lab import toolchain
+from lab.engine.loopback import Loopback
+from lab.plugins import loopback, workspace
+from lab.vocabulary import vocabulary
+from trtllm_deploy.client.ssh_config import Hop, Login
+from trtllm_deploy.node import paths, releases, spec
+from trtllm_deploy.node.checks import machine
+
+pytestmark = pytest.mark.skipif(
+    not (loopback.SSHD and toolchain.find()), reason="needs sshd and Pulumi"
+)
+
+MODEL = "openai/gpt-oss-20b"
+STATUS = {
+    "unit": {"name": spec.SINGLE, "state": "active"},
+    "container": {"name": spec.SINGLE, "state": "running"},
+    "gpus": [machine.Gpu("NVIDIA H100", 80 << 30, 73 << 30)],
+    "memory": {"available": 100 << 30, "total": 120 << 30},
+    "supervisor": releases.Status(phase="serving", restarts=2, failure="Died\nCause: memory"),
+    "problems": [],
+}
+PROGRAM = """
+import json, pathlib, time, pulumi
+
+length = (pulumi.Config().get_object("speculative") or {}).get("draftLength")
+if not pulumi.runtime.is_dry_run():
+    with open("deployed", "a") as deployed:
+        print(length, file=deployed)
+    if length == 13:
+        raise pulumi.RunError("13 is unlucky")
+    if length == 99:
+        pathlib.Path("stuck").touch()
+        time.sleep(60)
+pulumi.ComponentResource("test:index:Release", f"drafts-{length}")
+for name, value in json.loads(pathlib.Path("outputs.json").read_text()).items():
+    pulumi.export(name, value)
+"""
+LOGIN = f"""
+cd
+case $SSH_ORIGINAL_COMMAND in
+"{paths.NODE} status") printf %s {shlex.quote(spec.encode(STATUS))} ;;
+"{paths.NODE} logs 1") tail -n 1 log ;;
+"{paths.NODE} logs 200 follow") exec yes more ;;
+*) eval "$SSH_ORIGINAL_COMMAND" ;;
+esac
+"""
+
+
+class Project:
+    def __init__(self, folder):
+        self.folder, self.env = folder, os.environ | workspace.variables(folder)
+        self.env |= {"XDG_CACHE_HOME": str(folder / "cache"), "HTTPS_PROXY": "http://127.0.0.1:1"}
+        self.env.pop("TIKTOKEN_ENCODINGS_BASE", None)
+        (folder / "Pulumi.yaml").write_text(
+            f"name: trtllm\nruntime:\n  name: python\n  options:\n    virtualenv: {sys.prefix}\n"
+        )
+        (folder / "__main__.py").write_text(PROGRAM)
+
+    def pulumi(self, *arguments, stdin=""):
+        where = {"cwd": self.folder, "env": self.env}
+        return subprocess.check_output(["pulumi", *arguments], input=stdin, text=True, **where)
+
+    def start(self, line):
+        command = [Path(sys.executable).with_name("trtllm-deploy"), *shlex.split(line)]
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        where = {"cwd": self.folder, "env": self.env}
+        return subprocess.Popen(command, text=True, start_new_session=True, **pipes, **where)
+
+    def run(self, line, status=0):
+        process = self.start(line)
+        out, err = process.communicate(timeout=300)
+        assert process.returncode == status and "Traceback" not in err, err
+        return out, err
+
+    def deployed(self):
+        """The draft lengths that were deployed since the last call."""
+        lengths = (self.folder / "deployed").read_text().split()
+        (self.folder / "deployed").write_text("")
+        return lengths
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    host, project = Loopback(tmp_path_factory.mktemp("host")), Project(tmp_path_factory.mktemp("p"))
+    host.environment["TIKTOKEN_ENCODINGS_BASE"] = str(vocabulary().parent)
+    shutil.copytree(vocabulary().parent, host.folder / ".cache/huggingface/harmony")
+    (host.folder / "login").write_text(LOGIN)
+    at_home = "ForceCommand sh ~/login"
+    with loopback.sshd(host.folder, at_home) as server, host.serving(MODEL):
+        target, key = f"{server.user}@127.0.0.1:{server.port}", server.key("host.pub").strip()
+        head = Login("head", Hop(target, "127.0.0.1", server.port, server.user, key))
+        absent = Login("absent", Hop("127.0.0.1:1", "127.0.0.1", 1, server.user, key))
+        outputs = {"model": MODEL, "endpoint": host.url, "hosts": [asdict(head), asdict(absent)]}
+        outputs["tunnel"] = f"ssh -N -L {host.port}:127.0.0.1:{host.port} head"
+        (project.folder / "outputs.json").write_text(json.dumps(outputs))
+        project.pulumi("stack", "init", "main")
+        project.pulumi("config", "set", "--secret", "sshPrivateKey", stdin=server.key("user"))
+        project.pulumi("config", "set", "--path", "speculative.draftLength", "3")
+        project.pulumi("up", "--yes", "--skip-preview")
+        project.pulumi("stack", "init", "empty")
+        project.deployed()
+        project.host = host
+        yield project
+
+
+def test_a_stack_that_was_never_deployed(project):
+    assert "`pulumi up`" in project.run("status", status=1)[1]
+    assert "no stack named" in project.run("logs --stack absent", status=1)[1]
+
+
+def test_status_shows_each_node_and_goes_by_generation(project):
+    out = project.run("status -s main")[0]
+    for part in ("73.0 of 80.0 GiB used", "  Cause: memory", "none accepted", "absent cannot be"):
+        assert part in out
+    project.host.fault("zombie", "503")
+    report = json.loads(project.run("status -s main --json", status=3)[0])
+    (project.host.folder / "faults/zombie").unlink()
+    assert report["supervisor"]["phase"] == "serving" and "503" in report["generation"]["error"]
+    assert [node["reachable"] for node in report["nodes"]] == [True, False]
+
+
+def test_logs_end_quietly_when_the_reader_leaves(project):
+    assert (
+        project.run("logs -s main --lines 1")[0].splitlines() == project.host.log.splitlines()[-1:]
+    )
+    with project.start("logs -s main -f") as logs:
+        assert logs.stdout.readline() == "more\n"
+        logs.stdout.close()
+        assert (logs.wait(30), logs.stderr.read()) == (141, "")
+
+
+def test_harmony_takes_the_vocabulary_from_the_head(project):
+    reply = json.loads(project.run("--stack main harmony --json the single word pong")[0])
+    assert reply["channels"]["final"] == "pong"
+    assert (project.folder / "cache/trtllm-deploy/harmony/o200k_base.tiktoken").exists()
+
+
+def test_a_tunnel_lasts_until_it_is_ended(project):
+    assert "cannot be used" in project.run("tunnel -s main", status=1)[1]
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    with project.start(f"tunnel -s main --port {port}") as tunnel:
+        url = tunnel.stdout.readline().strip()
+        try:
+            assert httpx.get(f"{url}/models", trust_env=False).json()["data"][0]["id"] == MODEL
+        finally:
+            tunnel.terminate()
+    with pytest.raises(httpx.ConnectError):
+        httpx.get(f"{url}/models", trust_env=False)
+
+
+def test_tune_goes_past_a_failure_and_puts_everything_back(project):
+    before = (project.folder / "Pulumi.main.yaml").read_bytes()
+    out, err = project.run("tune -s main speculative.draftLength 13 none --rounds 1")
+    assert err.startswith("The endpoint will restart") and "13 is unlucky" in err
+    assert "failed" in out and "pulumi config rm --stack main --path speculative\n" in out
+    assert project.deployed() == ["13", "None", "3"]
+    assert (project.folder / "Pulumi.main.yaml").read_bytes() == before
+    assert project.pulumi("stack", "--show-name").strip() == "empty"
+
+
+def test_ctrl_c_in_the_middle_of_an_update_puts_the_stack_back(project):
+    with project.start("tune -s main speculative.draftLength 99 2") as tune:
+        while not (project.folder / "stuck").exists():
+            with pytest.raises(subprocess.TimeoutExpired):
+                tune.wait(0.1)
+        os.killpg(tune.pid, signal.SIGINT)
+        assert tune.wait(120) == 130, tune.stderr.read()
+    assert project.deployed() == ["99", "3"]
+
+
+def test_tune_does_not_deploy_someones_pending_change(project):
+    project.pulumi("config", "set", "-s", "main", "--path", "speculative.draftLength", "4")
+    try:
+        assert "differs from what is deployed" in project.run("tune -s main", status=1)[1]
+    finally:
+        project.pulumi("config", "set", "-s", "main", "--path", "speculative.draftLength", "3")
+    assert project.deployed() == []
