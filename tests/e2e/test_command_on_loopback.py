@@ -110,7 +110,7 @@ def project(tmp_path_factory):
         head = Login("head", Hop(target, "127.0.0.1", server.port, server.user, key))
         absent = Login("absent", Hop("127.0.0.1:1", "127.0.0.1", 1, server.user, key))
         outputs = {"model": MODEL, "endpoint": host.url, "hosts": [asdict(head), asdict(absent)]}
-        outputs["tunnel"] = f"ssh -N -L {host.port}:127.0.0.1:{host.port} head"
+        outputs["enginePort"] = host.port
         (project.folder / "outputs.json").write_text(json.dumps(outputs))
         project.pulumi("stack", "init", "main")
         project.pulumi("config", "set", "--secret", "sshPrivateKey", stdin=server.key("user"))

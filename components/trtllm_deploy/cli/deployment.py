@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import re
 import shlex
 import subprocess
 from collections.abc import Generator, Iterator
@@ -16,6 +15,8 @@ from ..client.agent import Credentials
 from ..client.openai import Json
 from ..node.errors import Failure
 from ..settings.secrets import clean_secret, secret_key
+
+_OUTPUTS = ("model", "endpoint", "enginePort", "hosts")
 
 
 def pulumi(*arguments: str) -> str:
@@ -50,14 +51,13 @@ class Deployment:
 
     @classmethod
     def of(cls, outputs: Json, credentials: Credentials) -> "Deployment":
-        forward = re.search(r"-L ?\S+:(\d+)", outputs.get("tunnel") or "")
-        if not forward or not all(outputs.get(name) for name in ("model", "endpoint", "hosts")):
+        if not all(outputs.get(name) for name in _OUTPUTS):
             raise Failure(
-                "The stack does not have the outputs endpoint, model, tunnel and hosts, which a "
+                f"The stack does not have the outputs {', '.join(_OUTPUTS)}, which a "
                 "successful `pulumi up` gives it. Run that, or name another --stack."
             )
-        port = int(forward[1])
-        return cls(outputs["model"], outputs["endpoint"], port, outputs["hosts"], credentials)
+        model, endpoint, port, hosts = (outputs[name] for name in _OUTPUTS)
+        return cls(model, endpoint, int(port), hosts, credentials)
 
     def head(self) -> ssh.Session:
         return node.connect(self.hosts[0], self.credentials)
