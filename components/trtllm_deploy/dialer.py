@@ -63,7 +63,8 @@ class Dialer:
             self.folder.mkdir(0o700)
         except FileExistsError:
             raise Failure(
-                f"{self.folder} is another user's. Wait for their run to end, or remove it with sudo."
+                f"{self.folder} is another user's. Wait for their run to end, or remove it with "
+                "sudo."
             ) from None
         _opened.callback(shutil.rmtree, self.folder, ignore_errors=True)
         return _opened.enter_context(ssh.Session(login, credentials, self.folder))
@@ -153,7 +154,7 @@ def _after(args: pulumi.ResourceHookArgs) -> None:
 
 
 async def _on_error(args: pulumi.ErrorHookArgs) -> bool:
-    """Runs a step again if it was the connection that failed. A job is attached to, not repeated."""
+    """Runs a step again if its connection failed. A job is attached to, not repeated."""
     step = _attended[args.name]
     step.stop_watching()
     if "Process exited with status" in args.errors[0] or len(args.errors) > RETRIES:

@@ -102,9 +102,8 @@ class GpuHost(pulumi.ComponentResource):
 
         document = dataclasses.asdict(spec.Install(stack_name(), name, docker_group))
         document["code"] = base64.b64encode(node.archive()).decode()
-        request = _secret(sudo_password).apply(
-            lambda password: pulumi.Output.secret(document | {"password": password})
-        )
+        # Secret even with no password, which keeps the code out of the preview.
+        request = pulumi.Output.secret(document | {"password": _text(sudo_password)})
         self.installed = Step(
             f"{name}-install",
             self,
@@ -127,7 +126,8 @@ class GpuHost(pulumi.ComponentResource):
         """A host has one unit and one container name, and so serves one model."""
         if self._serves:
             raise Failure(
-                f"{self.name} cannot serve both {self._serves} and {model}. Give each its own hosts."
+                f"{self.name} cannot serve both {self._serves} and {model}. Give each its own "
+                "hosts."
             )
         self._serves = model
 

@@ -254,7 +254,8 @@ class ServedModel(pulumi.ComponentResource):
                 pulumi.log.info(f"Speculation is active: {accepted:.2f} tokens per step.", self)
             else:
                 pulumi.log.warn(
-                    "Speculation is set up, but no draft was accepted in a test reply. Check that the draft model was made for this model.",
+                    "Speculation is set up, but no draft was accepted in a test reply. Check that "
+                    "the draft model was made for this model.",
                     self,
                 )
 

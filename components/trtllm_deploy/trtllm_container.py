@@ -121,7 +121,8 @@ class TrtllmContainer(pulumi.ComponentResource):
         with plainly():
             if head.has_private_key or not head.docker_group:
                 raise Failure(
-                    "A registry login needs `docker_group=True` on the head, and a key file or agent in place of `private_key`."
+                    "A registry login needs `docker_group=True` on the head, and a key file or "
+                    "agent in place of `private_key`."
                 )
         server = self.image.partition("/")[0]
         if "/" not in self.image or not any(mark in server for mark in (".", ":", "localhost")):

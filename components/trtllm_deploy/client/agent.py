@@ -48,12 +48,13 @@ class Agent(contextlib.ExitStack):
             undo.pop_all()
 
     def _find_keys(self, target: str, credentials: Credentials) -> dict[bytes, str]:
-        """The socket that signs for each key: named keys first, then the rest of the user's agent."""
+        """The socket that signs for each key: named keys first, then the rest of the agent's."""
         if credentials.private_key:
             own = self._start_ssh_agent()
             if not self._add(own, "-", credentials):
                 raise Failure(
-                    "sshPrivateKey cannot be read. Give the whole file (`pulumi config set --secret "
+                    "sshPrivateKey cannot be read. Give the whole file (`pulumi config set "
+                    "--secret "
                     "sshPrivateKey < KEY`) and, if it is encrypted, the right sshKeyPassphrase."
                 )
             return dict.fromkeys(_keys(own), own)

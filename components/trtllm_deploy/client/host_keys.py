@@ -1,4 +1,4 @@
-"""Decides which host keys to trust: the given one, the pinned one, known_hosts, or the first seen."""
+"""Which host key to trust: the given one, the pinned one, known_hosts, or the first seen."""
 
 import dataclasses
 import subprocess
@@ -49,7 +49,7 @@ def pin(
             key = _choose(session, role, hop, trusted)
             session.login = login = dataclasses.replace(
                 login, **{role: dataclasses.replace(hop, host_key=key)}
-            )  # type: ignore[arg-type]
+            )
         # The name too, as some Sparks left the factory with equal keys.
         found = session.run(
             "python3", "-c", "import os, sys; print(os.uname()[1], sys.version_info >= (3, 10))"
@@ -84,7 +84,8 @@ def _presented(session: ssh.Session, role: str, kinds: list[str]) -> str:
     )
     if "no matching host key type" in done.stderr:
         raise Failure(
-            f"{session.login.name} has no Ed25519 or ECDSA host key. Run `sudo ssh-keygen -A` there and restart sshd."
+            f"{session.login.name} has no Ed25519 or ECDSA host key. Run `sudo ssh-keygen -A` "
+            "there and restart sshd."
         )
     if not seen.read_text():
         raise session.explain(done.stderr)

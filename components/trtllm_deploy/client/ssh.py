@@ -137,18 +137,22 @@ class Session(contextlib.ExitStack):
             return changed_key(login.name, hop)
         if "Too many authentication failures" in stderr:
             return Failure(
-                f"{login.name}: {who} hung up after too many of your agent's keys. Name the right one with IdentityFile in ~/.ssh/config."
+                f"{login.name}: {who} hung up after too many of your agent's keys. Name the right "
+                "one with IdentityFile in ~/.ssh/config."
             )
         if "Permission denied" not in stderr:
             said = stderr.strip().splitlines() or ["the connection closed"]
             return Absent(
-                f"{login.name} cannot be reached at {hop.address}, port {hop.port}: {said[0].removeprefix('ssh: ').rstrip('.')}. Check that it is on, and that `ssh {typed}` works."
+                f"{login.name} cannot be reached at {hop.address}, port {hop.port}: "
+                f"{said[0].removeprefix('ssh: ').rstrip('.')}. Check that it is on, and that `ssh "
+                f"{typed}` works."
             )
         remedies = [f"Add yours with `ssh-copy-id {typed}`."]
         if locked := self._agents[role].locked:
             remedies.insert(
                 0,
-                f"{locked[0]} could not be opened: run `ssh-add {locked[0]}`, or set the secret sshKeyPassphrase.",
+                f"{locked[0]} could not be opened: run `ssh-add {locked[0]}`, or set the secret "
+                "sshKeyPassphrase.",
             )
         if hop.user == "ubuntu":
             remedies.append("On Massed Compute the login is `Ubuntu`, with a capital U.")
@@ -160,7 +164,8 @@ def changed_key(name: str, hop: Hop) -> Failure:
     return Failure(
         f"{name}: the host key of {hop.address} has changed, so nothing was sent to it. If the "
         f"machine was reinstalled or the address was reused, run `ssh-keygen -R {entry}`, accept "
-        f"the new key with `ssh {shlex.join(ssh_config.arguments(hop.target))}`, and run `pulumi up` again."
+        f"the new key with `ssh {shlex.join(ssh_config.arguments(hop.target))}`, and run `pulumi "
+        "up` again."
     )
 
 

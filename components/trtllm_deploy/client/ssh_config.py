@@ -84,7 +84,8 @@ def resolve(name: str, target: str, before: Login | None = None) -> Login:
     jump, further = _hop(via) if via and "," not in via else (None, via)
     if further:
         raise Failure(
-            f"{target} is reached through several jump hosts, and Pulumi can use only one. Run Pulumi nearer to it."
+            f"{target} is reached through several jump hosts, and Pulumi can use only one. Run "
+            "Pulumi nearer to it."
         )
     if not before:
         return Login(name, host, jump)
@@ -99,7 +100,8 @@ def _hop(target: str) -> tuple[Hop, str]:
     found = {key: values[0] for key, values in options(target).items()}
     if "proxycommand" in found:
         raise Failure(
-            f"ssh_config gives {target} a ProxyCommand, which Pulumi cannot use. Use ProxyJump, or a direct address."
+            f"ssh_config gives {target} a ProxyCommand, which Pulumi cannot use. Use ProxyJump, or "
+            "a direct address."
         )
     via = re.sub(r"\[([\d.]+)\]", r"\1", found.get("proxyjump", ""))  # ssh brackets IPv4 too
     return Hop(target, found["hostname"], int(found["port"]), found["user"]), via

@@ -90,6 +90,7 @@ def _refusal(source: spec.Source, error: urllib.error.HTTPError, *, has_token: b
         return Failure(f"The hub rejects the token. Give a valid one to {set_token}.")
     if error.code in (401, 403, 404):
         return Failure(
-            f"The hub has no model {model}. Check its spelling or, if it is private, run {set_token}."
+            f"The hub has no model {model}. Check its spelling or, if it is private, run "
+            f"{set_token}."
         )
     return Absent(f"The hub answered {error.code} for {model}. Try again later.")

@@ -28,7 +28,7 @@ def follow(name: str, verb: str, request: dict[str, Any]) -> Any:
         system.remove(result)
         system.write(_file(name, "stamp"), stamp)
         system.write(_file(name, "request"), json.dumps(request), 0o600)
-        work = [paths.NODE.resolve(), "work", name, verb]
+        work = [str(paths.NODE.resolve()), "work", name, verb]
         system.run("systemd-run", "--collect", "--quiet", "--unit", unit, *work)
     while not system.wait(result.exists, 2):
         if not systemd.is_active(unit) and not result.exists():

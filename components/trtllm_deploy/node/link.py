@@ -6,6 +6,7 @@ import ipaddress
 import random
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from . import fabric, ledger, paths, peers, spec, system
@@ -36,7 +37,8 @@ def link(request: spec.Link) -> None:
 
 def _ssh_config(folder: Path, others: list[spec.Peer]) -> str:
     hosts = "".join(
-        f'Host {each.address}\n  HostKeyAlias {each.address}\n  User "{each.user}"\n  Port {each.ssh_port}\n'
+        f"Host {each.address}\n  HostKeyAlias {each.address}\n"
+        f'  User "{each.user}"\n  Port {each.ssh_port}\n'
         for each in others
     )
     return f"""{hosts}Host *
@@ -105,14 +107,16 @@ def _firewalls(head: spec.Peer, peer: spec.Peer, near: list[str], far: list[str]
         blocked = [(peer, head, each) for each in meet(Meeting(port, far))]
         blocked += [(head, peer, each) for each in theirs.result()]
     return [
-        f"{source.name} cannot open a TCP connection to {address} on {target.name}, as MPI and NCCL "
-        f"must. Open the firewall there: `sudo ufw allow in on PORT` for {' and '.join(target.addresses)}."
+        f"{source.name} cannot open a TCP connection to {address} on {target.name}, as MPI and "
+        "NCCL "
+        "must. Open the firewall there: `sudo ufw allow in on PORT` for "
+        f"{' and '.join(target.addresses)}."
         for target, source, address in blocked
     ]
 
 
 def meet(request: Meeting) -> list[str]:
-    """Listens while the other side does the same, and returns the addresses that it cannot reach."""
+    """Listens while the other side does the same, and returns the addresses out of reach."""
 
     def reaches(address: str) -> bool:
         with contextlib.suppress(OSError), socket.create_connection((address, request.port), 1):
@@ -121,7 +125,7 @@ def meet(request: Meeting) -> list[str]:
 
     with socket.create_server(("", request.port)) as server:
         blocked = [
-            a for a in request.addresses if not system.wait(lambda: reaches(a), MEET_SECONDS)
+            a for a in request.addresses if not system.wait(partial(reaches, a), MEET_SECONDS)
         ]
         server.settimeout(MEET_SECONDS)
         with contextlib.suppress(TimeoutError):

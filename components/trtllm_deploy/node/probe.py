@@ -77,7 +77,7 @@ class Probe:
             self._rules.refused()
 
     def _keep_counting(self) -> None:
-        """Tells busy from stuck by the engine's own iteration records, once a request is overdue."""
+        """Tells busy from stuck by the engine's iteration records, once a request is overdue."""
         drained = None
         while not self._ended.wait(min(5, self._rules.limits.stall_seconds / 8)):
             asked = self._asked

@@ -1,4 +1,4 @@
-"""When the supervisor restarts the engine, and when it gives up. No I/O, and no clock of its own."""
+"""When the supervisor restarts the engine, and when it gives up. No I/O, and no real clock."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -72,7 +72,7 @@ class Rules:
             if self.serving_since is None and self._refusals >= REFUSALS:
                 return "The server started, but does not answer a chat request"
             if now - self._progressed > limits.stall_seconds:
-                return f"The server is up but generated nothing for {limits.stall_seconds:g} s (stallSeconds)"
+                return f"The server generated nothing for {limits.stall_seconds:g} s (stallSeconds)"
         elif now - self._spoke > limits.silence_seconds:
             return f"The server logged nothing for {limits.silence_seconds:g} s (silenceSeconds)"
         elif now - self._launched > limits.start_seconds:

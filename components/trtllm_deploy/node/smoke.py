@@ -45,7 +45,8 @@ def smoke(request: spec.Smoke) -> dict[str, Any]:
         if status or not gpus:
             what = f"CUDA does not start in {request.image} on {host} (error {status})"
             raise Failure(
-                f"{system.failed(what, done.stdout + done.stderr)}\nUpdate the host's driver, or choose an older `image`. {SKIP}"
+                f"{system.failed(what, done.stdout + done.stderr)}\nUpdate the host's driver, or "
+                f"choose an older `image`. {SKIP}"
             )
         if not version:
             raise Failure(f"{request.image} holds no TensorRT-LLM. Correct `image`. {SKIP}")

@@ -91,10 +91,9 @@ class Supervisor:
                 return engine.prepare(self.container)
             except Absent as error:
                 self.publish("waiting", str(error))
+            time.sleep(0.5)
+            while not all(peers.canvass(others, "present", seconds=10)):
                 time.sleep(0.5)
-                system.wait(
-                    lambda: all(peers.canvass(others, "present", seconds=10)) or time.sleep(0.5), 30
-                )
 
     def wait_for_port(self) -> None:
         port, deadline = self.server.port, time.monotonic() + PORT_SECONDS

@@ -23,7 +23,8 @@ def fetch(request: spec.Fetch) -> dict[str, object]:
         manifest = _resolve(request)
         if not manifest.listed:
             warnings.append(
-                f"The hub did not list {source.model}, so the cached copy was checked against its own index only."
+                f"The hub did not list {source.model}, so the cached copy was checked against its "
+                "own index only."
             )
         cache.pin(source, manifest)
         _gather(request, manifest)
@@ -168,7 +169,8 @@ def _fetch_vocabulary(access: spec.Hub) -> None:
             raise Failure("Its SHA-256 is wrong.")
     except (OSError, Failure) as error:
         raise Failure(
-            f"The harmony vocabulary could not be fetched. {error}\nYou may also copy {VOCABULARY_URL} to {file}."
+            f"The harmony vocabulary could not be fetched. {error}\nYou may also copy "
+            f"{VOCABULARY_URL} to {file}."
         ) from None
     ledger.make_folder(file.parent)
     ledger.note("host", "download", file)

@@ -1,7 +1,6 @@
 """Chooses the ports and addresses that join a group."""
 
-import ipaddress
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from ipaddress import IPv4Interface, IPv4Network
 
@@ -31,13 +30,14 @@ def wire(surveys: Mapping[str, spec.Survey], wanted: Mapping[str, Addresses]) ->
         cabled = {host: _cabled(ports[host]) for host in ports}
         _refuse(
             [
-                f"{host} has no fabric port with a cable. Plug in the QSFP cable at both ends, or name other ports under the hosts' `fabric`."
+                f"{host} has no fabric port with a cable. Plug in the QSFP cable at both ends, or "
+                "name other ports under the hosts' `fabric`."
                 for host in cabled
                 if not cabled[host]
             ]
         )
         used = _working(cabled) or _fresh(cabled)
-        warnings = _doubts(next(iter(used.values())))
+        warnings = list(_doubts(next(iter(used.values()))))
     ours = {
         host: {
             port: address
@@ -61,11 +61,13 @@ def _clashes(host: str, ports: dict[str, spec.Port], wanted: Addresses) -> list[
         if not port or not port.carrier:
             cabled = ", ".join(each.name for each in _cabled(ports)) or "none"
             problems.append(
-                f"{host} has no cable in a port called {name} (cabled: {cabled}). Correct its `fabric`."
+                f"{host} has no cable in a port called {name} (cabled: {cabled}). Correct its "
+                "`fabric`."
             )
         elif address not in port.addresses and (port.addresses or port.claimed_by):
             problems.append(
-                f"`fabric` asks for {address} on {name} of {host}, which {port.claimed_by or 'someone else'} "
+                f"`fabric` asks for {address} on {name} of {host}, which "
+                f"{port.claimed_by or 'someone else'} "
                 f"has set up with {', '.join(port.addresses) or 'another address'}. "
                 "Leave `fabric` out to use the port as it is, or undo that set-up."
             )
@@ -73,7 +75,7 @@ def _clashes(host: str, ports: dict[str, spec.Port], wanted: Addresses) -> list[
 
 
 def _cabled(ports: dict[str, spec.Port]) -> list[spec.Port]:
-    """By physical port and then PCIe root: enp1s0f1np1 and enP2p1s0f1np1 share the second socket."""
+    """By physical port and then PCIe root: enp1s0f1np1 and enP2p1s0f1np1 share one socket."""
     found = [each for each in ports.values() if each.rdma and each.carrier]
     return sorted(found, key=lambda each: (not each.name.endswith("np1"), each.name.swapcase()))
 
@@ -113,7 +115,7 @@ def _fresh(cabled: dict[str, list[spec.Port]]) -> dict[str, Addresses]:
             used[host][port.name] = (
                 port.addresses[0] if port.addresses else f"{ip}/{subnet.prefixlen}"
             )
-            taken.add(ipaddress.IPv4Interface(used[host][port.name]).ip)
+            taken.add(IPv4Interface(used[host][port.name]).ip)
     if not all(used.values()):
         found = [
             f"{p.name} on {host}: {', '.join(p.addresses) or 'no address'} {p.claimed_by}"
@@ -122,21 +124,20 @@ def _fresh(cabled: dict[str, list[spec.Port]]) -> dict[str, Addresses]:
         ]
         _refuse(
             [
-                "The cabled ports were set up by someone else, and share no subnet. Put them on one, or undo that set-up.",
+                "The cabled ports were set up by someone else, and share no subnet. Put them on "
+                "one, or undo that set-up.",
                 *found,
             ]
         )
     return used
 
 
-def _doubts(addresses: Addresses) -> list[str]:
+def _doubts(addresses: Addresses) -> Iterator[str]:
     subnets = [_network(each) for each in addresses.values()]
-    doubts = {
-        f"The fabric's ports share the subnet {subnets[0]}, which can break routing and NCCL. Give each its own.": len(
-            set(subnets)
+    if len(set(subnets)) < len(subnets):
+        yield (
+            f"The fabric's ports share the subnet {subnets[0]}, which can break routing and NCCL. "
+            "Give each its own."
         )
-        < len(subnets),
-        "The fabric has link-local addresses. If a reboot changes them, run `pulumi up --refresh`.": LINK_LOCAL
-        in subnets,
-    }
-    return [text for text, applies in doubts.items() if applies]
+    if LINK_LOCAL in subnets:
+        yield "The fabric has link-local addresses. If they change, run `pulumi up --refresh`."

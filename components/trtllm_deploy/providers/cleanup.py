@@ -58,7 +58,8 @@ def _leave_behind(old: Login, olds: Props, news: Props) -> None:
             _clean(session, spec.decode(spec.Cleanup, olds["claim"]))
     except Failure as error:
         warn(
-            f"The former machine was not cleaned. {error} If it still exists and has left the stack, run `sudo {paths.NODE} uninstall` on it."
+            f"The former machine was not cleaned. {error} If it still exists and has left the "
+            f"stack, run `sudo {paths.NODE} uninstall` on it."
         )
 
 
