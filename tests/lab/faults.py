@@ -23,8 +23,8 @@ def _firewall(summary: str, *rules: str) -> Fault:
     return Fault(summary, script("-I"), script("-D"))
 
 
-# The oldest of the engine's processes on a host is its rank.
-RANK = "$(pgrep --oldest --full '^python3 -m engine[.]' || echo No engine is running. >&2)"
+# A rank is the launcher under mpirun, and the server's worker on one node.
+RANK = "$(pgrep -of '^[a-z/]*python3 -m engine[.](launch|worker)' || echo No rank is running. >&2)"
 SESSIONS = f"$(ss -Htnp 'sport = :22 and dst {CONTROLLER}' | grep -oP 'pid=\\K[0-9]+' | sort -u)"
 SSHD = f"$(systemctl show --value -p MainPID ssh) {SESSIONS}"
 HOOK = "/usr/bin/nvidia-container-runtime-hook"
