@@ -45,7 +45,7 @@ class Newcomer:
         streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal)
         with subprocess.Popen(["scripts/setup"], cwd=self.checkout, env=self.env, **streams) as run:
             os.close(terminal)
-            with open(keyboard, "r+b", buffering=0) as screen:
+            with os.fdopen(keyboard, "r+b", buffering=0) as screen:
                 shown = b""
                 for question, answer in answers:
                     start = len(shown)
