@@ -22,7 +22,8 @@ from pathlib import Path
 VERSION = "3.277.0"
 PLUGINS = {"command": "1.2.1", "docker": "5.2.0"}
 GO_VERSION = "1.26.8"
-OLDEST_GO = (1, 26, 6)
+OLDEST_GO = (1, 21)  # The first that can fetch the newer Go which a module asks for.
+_GO_VARIABLES = {"CGO_ENABLED": "0", "GOGC": "400", "GOTOOLCHAIN": "auto"}
 
 # The account's home and not $HOME, which the lab and the tests replace.
 _HOME = Path(pwd.getpwuid(os.getuid()).pw_dir)
@@ -148,7 +149,6 @@ def _install_official_plugins(folder: Path) -> None:
 
 def _build(target: Path) -> None:
     go, cli, language = _go(), _LAB / "go/cli", _LAB / "go/language"
-    variables = {"CGO_ENABLED": "0", "GOGC": "400"}
     flags = [] if target == _OPTIMISED else ["-gcflags=all=-N -l -dwarf=false"]
     stamp = f"-X github.com/pulumi/pulumi/sdk/v3/go/common/version.Version=v{VERSION}"
     with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
@@ -159,7 +159,7 @@ def _build(target: Path) -> None:
         ):
             options = ["-buildvcs=false", *flags, f"-ldflags=-s -w {linker}"]
             command = [go, "build", *options, "-o", str(folder / binary), "tool"]
-            _run(title, command, module, variables)
+            _run(title, command, module, _GO_VARIABLES)
         _add_python_scripts(go, folder)
         target.mkdir(exist_ok=True)
         folder.rename(target / "bin")
@@ -167,7 +167,9 @@ def _build(target: Path) -> None:
 
 def _add_python_scripts(go: str, folder: Path) -> None:
     command = [go, "list", "-m", "-f", "{{.Dir}}", "github.com/pulumi/pulumi/sdk/v3"]
-    sdk = Path(subprocess.check_output(command, cwd=_LAB / "go/cli", text=True).strip(), "python")
+    env = os.environ | _GO_VARIABLES
+    found = subprocess.check_output(command, cwd=_LAB / "go/cli", env=env, text=True)
+    sdk = Path(found.strip(), "python")
     for script in ("cmd/pulumi-language-python-exec", "dist/pulumi-resource-pulumi-python"):
         _write_script(folder / Path(script).name, (sdk / script).read_text())
     _write_script(folder / "pulumi-language-python", _LANGUAGE_WRAPPER)
@@ -180,7 +182,7 @@ def _go() -> str:
         if candidate and Path(candidate).exists() and _go_version(candidate) >= OLDEST_GO:
             return candidate
     if shutil.which("micromamba"):
-        packages = ["-c", "conda-forge", f"go-nocgo>={'.'.join(map(str, OLDEST_GO))}"]
+        packages = ["-c", "conda-forge", "go-nocgo"]
         command = ["micromamba", "create", "-y", "-p", str(CACHE / "go"), *packages]
         _run("installing Go", command, CACHE, {})
         return str(own)
