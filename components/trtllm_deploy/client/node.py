@@ -60,4 +60,9 @@ def call(session: Session, verb: str, request: object = None, seconds: float = 6
 
 def result(stdout: str) -> Any:
     """The last line: a login shell may have had its say first."""
-    return json.loads(stdout.strip().rpartition("\n")[2])
+    try:
+        return json.loads(stdout.strip().rpartition("\n")[2])
+    except ValueError:
+        raise Failure(
+            f"The host answered {stdout[-200:]!r}. Its login shell must run commands as given."
+        ) from None

@@ -17,6 +17,7 @@ class Manifest:
     commit: str
     files: dict[str, int]
     listed: bool = True  # by the hub, and not worked out from the cache
+    revision: str = "main"  # what was asked for
 
     def size(self, names: Iterable[str]) -> int:
         return sum(self.files[name] for name in names)
@@ -42,16 +43,15 @@ def _record(source: spec.Source) -> Path:
     return paths.MANIFESTS / folder_name(source.model) / f"{spec.digest(source.revision)}.json"
 
 
-def pin(source: spec.Source, manifest: Manifest) -> None:
-    for revision in {source.revision, manifest.commit}:
-        system.save(_record(spec.Source(source.model, revision)), manifest)
+def _reference(model: str, revision: str) -> Path:
+    return hub() / folder_name(model) / "refs" / revision
 
 
 def known(source: spec.Source) -> Manifest | None:
     """What this host takes the revision to be: as we pinned it, else as the user downloaded it."""
     if pinned := system.load(Manifest, _record(source)):
         return pinned
-    reference = hub() / folder_name(source.model) / "refs" / source.revision
+    reference = _reference(source.model, source.revision)
     commit = (reference.is_file() and system.read(reference).strip()) or source.revision
     folder = snapshot(source.model, commit)
     if folder_gaps(folder):
@@ -101,8 +101,9 @@ def parts(manifest: Manifest, names: list[str]) -> list[str]:
 
 
 def expect(manifest: Manifest) -> list[str]:
-    """Makes room for the files that are missing, and returns their names."""
-    pin(spec.Source(manifest.model, manifest.commit), manifest)
+    """Pins a revision, makes room for the files that are missing, and returns their names."""
+    for revision in {manifest.revision, manifest.commit}:
+        system.save(_record(spec.Source(manifest.model, revision)), manifest)
     names = missing(manifest)
     if not names:
         return []
@@ -114,7 +115,7 @@ def expect(manifest: Manifest) -> list[str]:
             f"The disk is too full for {manifest.model}: it needs {system.gigabytes(wanted)} more "
             f"in {hub()}, which has {system.gigabytes(free)} free. Free some space."
         )
-    ledger.make_folder(home() / "hub")
+    ledger.make_folder(home() / "hub/.locks")
     if not folder.parent.parent.exists():
         ledger.note("host", "repository", folder.parent.parent)
     earlier = ledger.read().find("weights", folder)
@@ -126,7 +127,12 @@ def expect(manifest: Manifest) -> list[str]:
     return names
 
 
-def verify(manifest: Manifest) -> None:
+def settle(manifest: Manifest) -> None:
+    """Verifies a model, and lets the user's own tools find it offline, as `hf` would have."""
+    reference = _reference(manifest.model, manifest.revision)
+    if manifest.revision != manifest.commit and not reference.exists():
+        system.write(reference, manifest.commit)
+    hand_over(manifest.model)
     if names := missing(manifest):
         raise Failure(
             f"{manifest.model} is incomplete: {', '.join(names[:3])} did not arrive whole. "
@@ -156,6 +162,9 @@ def purge(folder: Path, names: list[str]) -> None:
     for each in sorted([folder, *folder.rglob("*")], reverse=True):
         with contextlib.suppress(OSError):
             each.rmdir()
+    for each in repository.glob("refs/**/*"):
+        if each.is_file() and system.read(each) == folder.name and not folder.exists():
+            each.unlink()
     if ledger.read().find("repository", repository) and not any(repository.glob("snapshots/*")):
         system.remove(repository)
         system.remove(repository.parent / ".locks" / repository.name)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from . import fabric, ledger, paths, spec, system
 
-MARK = " trtllm-deploy\n"
+GATE = f'command="{paths.NODE} gate '
 
 # Open MPI calls this as it would ssh. It needs the same path in every container.
 RSH_AGENT = f"""\
@@ -39,7 +39,7 @@ def join(request: spec.Join) -> None:
     if request.keys:
         sources = ",".join(request.head_addresses)
         lines = [
-            f'restrict,from="{sources}",command="{paths.NODE} gate {use}" {key}{MARK}'
+            f'restrict,from="{sources}",{GATE}{use}" {key} trtllm-deploy\n'
             for use, key in (("mpi", request.keys.mpi), ("host", request.keys.host))
         ]
         _step_down()
@@ -61,7 +61,7 @@ def authorize(lines: list[str]) -> None:
     user = ledger.account()
     file = Path(user.pw_dir, ".ssh/authorized_keys").resolve()
     before = file.read_bytes().decode(errors="surrogateescape") if file.exists() else ""
-    theirs = [line for line in before.splitlines(keepends=True) if not line.endswith(MARK)]
+    theirs = [line for line in before.splitlines(keepends=True) if GATE not in line]
     after = "".join(lines + theirs)
     if lines:
         ledger.make_folder(file.parent, 0o700)

@@ -24,10 +24,13 @@ def token(hub: spec.Hub) -> str:
 
 def get(url: str, hub: spec.Hub, *, bearer: str = "", seconds: float = 8) -> bytes:
     """Raises HTTPError if the server says no, and Absent if it says nothing."""
-    proxy = {key.lower(): value for key, value in hub.env.items()}.get("https_proxy")
-    opener = urllib.request.build_opener(
-        urllib.request.ProxyHandler({"https": proxy} if proxy else None)
-    )
+    env = {key.lower(): value for key, value in hub.env.items()}
+    proxies = {each: env[f"{each}_proxy"] for each in ("http", "https") if env.get(f"{each}_proxy")}
+    host = urllib.parse.urlsplit(url).hostname
+    exempt = (each.strip(" .") for each in env.get("no_proxy", "").split(","))
+    if any(each == "*" or f".{host}".endswith(f".{each}") for each in exempt):
+        proxies = {}
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler(proxies))
     request = urllib.request.Request(url)
     if bearer:
         request.add_unredirected_header("Authorization", f"Bearer {bearer}")
@@ -40,7 +43,6 @@ def get(url: str, hub: spec.Hub, *, bearer: str = "", seconds: float = 8) -> byt
             return get(error.url, hub, bearer=bearer, seconds=seconds)  # a renamed repository
         raise
     except (OSError, http.client.HTTPException) as error:
-        host = urllib.parse.urlsplit(url).hostname
         raise Absent(
             f"{host} cannot be reached ({getattr(error, 'reason', error)}). "
             "Check this host's internet access, or set HTTPS_PROXY or HF_ENDPOINT under `env`."

@@ -5,6 +5,7 @@ A thing is noted before it is made, so that a run that is cut short leaves nothi
 
 import contextlib
 import hashlib
+import json
 import os
 import pwd
 from collections.abc import Iterator
@@ -44,10 +45,15 @@ class Ledger:
 
 
 def peek() -> Ledger | None:
-    ledger = system.load(Ledger, paths.LEDGER)
-    if ledger and ledger.format > FORMAT:
+    text = system.read(paths.LEDGER)
+    return parse(text) if text else None
+
+
+def parse(text: str) -> Ledger:
+    stored = json.loads(text)
+    if stored["format"] > FORMAT:
         raise Failure("A newer trtllm-deploy set this host up. Upgrade yours.")
-    return ledger
+    return spec.decode(Ledger, stored)
 
 
 def read() -> Ledger:

@@ -8,6 +8,7 @@ from . import spec
 STABLE_SECONDS = 300  # serving for this long forgives earlier restarts
 LONGEST_DELAY = 300
 REFUSALS = 3  # of the first chat request: a server that says no will not change its mind
+LAST_WORDS_SECONDS = 3  # for the traceback of a rank that has failed
 
 
 @dataclass
@@ -21,6 +22,7 @@ class Rules:
     _launched: float = 0
     _spoke: float = 0
     _progressed: float = 0
+    _doomed: float | None = None
 
     @property
     def exhausted(self) -> bool:
@@ -41,10 +43,16 @@ class Rules:
         """Only this uses up the cap: waiting for a peer or a port does not."""
         self.starts += 1
         self.serving_since, self._listening, self._refusals = None, False, 0
+        self._doomed = None
         self._launched = self._spoke = self.clock()
 
     def spoke(self) -> None:
         self._spoke = self.clock()
+
+    def rank_failed(self) -> None:
+        """The other ranks would wait for it in silence, for ever."""
+        if self._doomed is None:
+            self._doomed = self.clock()
 
     def listening(self) -> None:
         if not self._listening:
@@ -73,6 +81,8 @@ class Rules:
                 return "The server started, but does not answer a chat request"
             if now - self._progressed > limits.stall_seconds:
                 return f"The server generated nothing for {limits.stall_seconds:g} s (stallSeconds)"
+        elif self._doomed is not None and now - self._doomed > LAST_WORDS_SECONDS:
+            return "A rank failed to start"
         elif now - self._spoke > limits.silence_seconds:
             return f"The server logged nothing for {limits.silence_seconds:g} s (silenceSeconds)"
         elif now - self._launched > limits.start_seconds:

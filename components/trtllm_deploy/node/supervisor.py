@@ -16,6 +16,7 @@ from . import diagnosis, engine, paths, peers, probe, releases, rules, spec, sta
 from .errors import Absent, Failure
 
 PORT_SECONDS = 90  # a closed connection holds the port for 60
+RANK_FAILED = "Failed to initialize executor on rank"
 
 
 def supervise() -> int:
@@ -128,6 +129,8 @@ class Supervisor:
                 elif line and probe.MARK not in line:
                     print(line, flush=True)
                     log.feed(line)
+                    if RANK_FAILED in line:
+                        self.rules.rank_failed()
             return f"The server exited with status {process.wait()}"
         finally:
             watcher.close()

@@ -6,6 +6,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 from . import jobs, system
 from .errors import Failure
@@ -70,7 +71,9 @@ def _follow(
 
 
 def _passed(pid: int) -> int:
-    """The bytes that a process has read or written, whichever is more."""
-    with contextlib.suppress(OSError), open(f"/proc/{pid}/io") as counters:  # noqa: PTH123
-        return max(int(next(counters).split()[1]) for _ in ("rchar", "wchar"))
+    """The most that a process or a child of it has read or written: rsync forks to receive."""
+    with contextlib.suppress(OSError):
+        counters = Path(f"/proc/{pid}/io").read_text().split()
+        children = system.read(Path(f"/proc/{pid}/task/{pid}/children")).split()
+        return max(int(counters[1]), int(counters[3]), *(_passed(int(each)) for each in children))
     return 0

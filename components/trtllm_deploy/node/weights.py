@@ -20,13 +20,12 @@ def fetch(request: spec.Fetch) -> dict[str, object]:
     source, commit, warnings = request.source, "", []
     folder = Path(source.model)
     if not source.is_folder:
-        manifest = _resolve(request)
+        manifest = dataclasses.replace(_resolve(request), revision=source.revision)
         if not manifest.listed:
             warnings.append(
                 f"The hub did not list {source.model}, so the cached copy was checked against its "
                 "own index only."
             )
-        cache.pin(source, manifest)
         _gather(request, manifest)
         commit, folder = manifest.commit, cache.snapshot(manifest.model, manifest.commit)
     harmony = json.loads(system.read(folder / "config.json") or "{}").get("model_type") == "gpt_oss"
@@ -62,7 +61,7 @@ def _gather(request: spec.Fetch, manifest: cache.Manifest) -> None:
             _download(request, manifest, names)
     finally:
         cache.hand_over(manifest.model)
-    cache.verify(manifest)
+    cache.settle(manifest)
 
 
 def _download(request: spec.Fetch, manifest: cache.Manifest, names: list[str]) -> None:
@@ -149,8 +148,7 @@ def expect(request: cache.Manifest) -> list[str]:
 
 
 def settle(request: cache.Manifest) -> None:
-    cache.hand_over(request.model)
-    cache.verify(request)
+    cache.settle(request)
 
 
 def has_vocabulary() -> bool:

@@ -1,5 +1,6 @@
 """Chooses the ports and addresses that join a group."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from ipaddress import IPv4Interface, IPv4Network
@@ -46,6 +47,7 @@ def wire(surveys: Mapping[str, spec.Survey], wanted: Mapping[str, Addresses]) ->
         }
         for host, addresses in used.items()
     }
+    _refuse([*_twins(used), *(each for h in ports for each in _overlaps(h, ports[h], ours[h]))])
     return Wiring(used, ours, warnings)
 
 
@@ -72,6 +74,25 @@ def _clashes(host: str, ports: dict[str, spec.Port], wanted: Addresses) -> list[
                 "Leave `fabric` out to use the port as it is, or undo that set-up."
             )
     return problems
+
+
+def _twins(used: dict[str, Addresses]) -> Iterator[str]:
+    first: dict[str, str] = {}
+    for host, addresses in used.items():
+        for address in (each.partition("/")[0] for each in addresses.values()):
+            if (twin := first.setdefault(address, host)) != host:
+                yield f"{twin} and {host} both have {address}. Change it in one's netplan file."
+
+
+def _overlaps(host: str, ports: dict[str, spec.Port], ours: Addresses) -> Iterator[str]:
+    """A new route into the LAN's subnet would cut off the way that SSH came in."""
+    others = [(p.name, a) for p in ports.values() if not p.rdma for a in p.addresses]
+    for (port, address), (name, theirs) in itertools.product(ours.items(), others):
+        if name not in ours and _network(address).overlaps(_network(theirs)):
+            yield (
+                f"{address} for {port} of {host} is in the subnet of {name} ({theirs}). "
+                "Choose other addresses under the hosts' `fabric`."
+            )
 
 
 def _cabled(ports: dict[str, spec.Port]) -> list[spec.Port]:
@@ -107,7 +128,7 @@ def _fresh(cabled: dict[str, list[spec.Port]]) -> dict[str, Addresses]:
         if len(subnets) > 1 or any(port.claimed_by and not port.addresses for port in rail):
             continue
         subnet = subnets.pop() if subnets else default.network
-        start = default.ip if default.ip in subnet else subnet[1]
+        start = default.ip if default.ip in subnet else subnet.network_address
         free = (ip for ip in subnet.hosts() if ip >= start and ip not in taken)
         for host, port in zip(cabled, rail, strict=True):
             if not port.addresses and (ip := next(free, None)) is None:

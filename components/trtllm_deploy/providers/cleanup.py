@@ -1,6 +1,5 @@
 """The only resource with a delete. It is in state before what it removes is made."""
 
-import json
 import os
 
 from pulumi import dynamic
@@ -69,7 +68,7 @@ def _clean(session: ssh.Session, claim: spec.Cleanup, *, again: bool = True) -> 
         "sh", "-c", f"echo; ! test -e {paths.LEDGER} || cat {paths.LEDGER}", seconds=20
     )
     _, brace, text = found.stdout.partition("\n{")
-    if not brace or not spec.decode(ledger.Ledger, json.loads(brace + text)).held_by(claim):
+    if not brace or not ledger.parse(brace + text).held_by(claim):
         return
     try:
         node.call(session, "cleanup", claim, SECONDS)
