@@ -1,0 +1,1 @@
+"""Times the orchestration on the lab. docs/performance.md has the method."""

@@ -1,0 +1,99 @@
+"""The command behind scripts/bench."""
+
+import argparse
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from .. import toolchain
+from ..borrow import borrowed
+from ..system import say
+from .cold import Cold
+from .measure import Reading, describe
+from .warm import Warm
+
+
+@dataclass(frozen=True)
+class Row:
+    target: float
+    unit: str
+    read: Callable[[Cold, Warm], Reading]
+
+
+# Cold rows come first: each boots fresh hosts, which would end the pair that the others share.
+ROWS = {
+    "cold-bytes": Row(1.05, "x one copy", lambda cold, _: cold.uplink()),
+    "cold-time": Row(0.6, "x the guide", lambda cold, _: cold.against_the_guide()),
+    "cold-4-nodes": Row(1.25, "x 2 nodes", lambda cold, _: cold.four_nodes()),
+    "option": Row(1.3, "x (floor + empty)", lambda _, warm: warm.changed_option()),
+    "unchanged": Row(1.4, "x empty", lambda _, warm: warm.unchanged_up()),
+    "preview": Row(1.4, "x empty", lambda _, warm: warm.preview()),
+    "preview-20": Row(2, "x 2 hosts", lambda _, warm: warm.preview_of_twenty()),
+    "rank-kill": Row(10, "s over the load", lambda _, warm: warm.killed_rank()),
+    "rank-kill-traffic": Row(10, "s over the load", lambda _, warm: warm.killed_rank(traffic=True)),
+    "supervisor-memory": Row(40, "MB", lambda _, warm: warm.supervisor("mb")),
+    "supervisor-cpu": Row(1, "% of a core", lambda _, warm: warm.supervisor("cpu_percent")),
+}
+
+
+def count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number of 1 or more, not {text!r}")
+    return int(text)
+
+
+def parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser(
+        prog="scripts/bench",
+        description="Times the orchestration, not TensorRT-LLM, beside its baselines. It needs "
+        "Linux, root and a quiet machine, and replaces a lab that is up.",
+        epilog=f"The rows are: {', '.join(ROWS)}. docs/performance.md has the method.",
+    )
+    add = top.add_argument
+    add("--only", nargs="+", choices=ROWS, default=ROWS, metavar="NAME", help="just these rows")
+    add("--runs", type=count, default=5, metavar="N", help="runs for each median (default: 5)")
+    add(
+        "--transfer",
+        type=count,
+        default=62,
+        metavar="SECONDS",
+        help="one copy's time on the uplink (default: 62; the cold targets are for 60 or more)",
+    )
+    add("--json", action="store_true", help="print the rows as JSON")
+    return top
+
+
+def judge(name: str, reading: Reading) -> dict[str, Any]:
+    row = ROWS[name]
+    return {
+        "name": name,
+        "value": round(reading.value, 3),
+        "target": row.target,
+        "unit": row.unit,
+        "met": reading.value <= row.target,
+        "raw": {key: round(value, 3) for key, value in reading.raw.items()},
+    }
+
+
+def line(result: dict[str, Any]) -> str:
+    verdict = "met" if result["met"] else "MISSED"
+    figures = "{name:<18}{value:>7.2f}  target {target:<5g}{unit:<18}".format(**result)
+    return f"{figures}{verdict:<8}{describe(result['raw'])}"
+
+
+def main() -> None:
+    options = parser().parse_args()
+    results = []
+    with borrowed("bench") as lab:
+        toolchain.ensure(optimised=True)
+        cold, warm = Cold(lab, options.transfer), Warm(lab, options.runs)
+        for name in (name for name in ROWS if name in options.only):
+            say(f"measuring {name}")
+            results.append(judge(name, ROWS[name].read(cold, warm)))
+            say(line(results[-1]))
+    print(json.dumps(results, indent=2) if options.json else "\n".join(map(line, results)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,75 @@
+"""From hosts with no image and no weights to the first answer, behind one slow uplink."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from .. import images
+from ..core import Lab
+from ..hub import Hub
+from ..observe import DRAFT, QWEN
+from ..stack import Stack
+from ..system import LabError, say
+from . import baselines, measure
+from .measure import Reading
+
+SHARD_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class Start:
+    seconds: float
+    megabytes: float
+
+
+@dataclass(frozen=True)
+class Cold:
+    """Each start is made once, on fresh hosts, when a row first needs it."""
+
+    lab: Lab
+    transfer_seconds: float
+
+    def uplink(self) -> Reading:
+        raw = {"uplink_mb": self._pair.megabytes, "one_copy_mb": self._one_copy}
+        return Reading(raw["uplink_mb"] / raw["one_copy_mb"], raw)
+
+    def against_the_guide(self) -> Reading:
+        pair, guide = self._pair, self._start("spark", self._follow_the_guide)
+        raw = {"up_s": pair.seconds, "guide_s": guide.seconds, "guide_uplink_mb": guide.megabytes}
+        return Reading(pair.seconds / guide.seconds, raw | {"transfer_s": self.transfer_seconds})
+
+    def four_nodes(self) -> Reading:
+        pair, four = self._pair, self._start("spark4", measure.up)
+        raw = {"four_s": four.seconds, "two_s": pair.seconds, "four_uplink_mb": four.megabytes}
+        return Reading(four.seconds / pair.seconds, raw)
+
+    @functools.cached_property
+    def _pair(self) -> Start:
+        return self._start("spark", measure.up)
+
+    @functools.cached_property
+    def _one_copy(self) -> float:
+        """In megabytes, by the registry's and the hub's own sizes."""
+        hub = Hub(SHARD_BYTES)
+        files = [file for repo in (QWEN, DRAFT) for file in hub.snapshot(repo)[1].values()]
+        image = sum(layer.path.stat().st_size for layer in images.tensorrt_llm("1.3.0rc12").layers)
+        return (image + sum(file.size for file in files)) / 1e6
+
+    def _follow_the_guide(self, _: Stack) -> float:
+        baselines.by_hand(self.lab, "trust")
+        return baselines.guide(self.lab)
+
+    def _start(self, name: str, deploy: Callable[[Stack], float]) -> Start:
+        stack, internet = self.lab.up(name), self.lab.internet
+        head = self.lab["spark-a"]
+        internet.restart_hub(SHARD_BYTES)
+        for repo in (QWEN, DRAFT):  # the stand-in hub hashes its files when it is first asked
+            head.ssh('curl -sSf "$1"', f"https://huggingface.co/api/models/{repo}?blobs=true")
+        megabits = self._one_copy * 8 / self.transfer_seconds
+        internet.throttle(megabits)
+        say(f"{len(self.lab.hosts)} fresh hosts, {self._one_copy:.0f} MB at {megabits:.0f} Mbit/s")
+        before = internet.uplink_bytes()
+        seconds = deploy(stack)
+        if not measure.answers(head):
+            raise LabError(f"The cold start of {name} ended, but its server does not answer")
+        return Start(seconds, (internet.uplink_bytes() - before) / 1e6)

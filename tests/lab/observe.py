@@ -1,0 +1,52 @@
+"""Looks at a deployment from the hosts' side, as its users would."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+from .host import Host
+from .system import wait_until
+
+QWEN, DRAFT = "nvidia/Qwen3-235B-A22B-FP4", "nvidia/Qwen3-235B-A22B-Eagle3"
+TINYLLAMA = "TinyLlama/TinyLlama-1.1B-Chat-v1.0"
+CACHE = "/home/$LOGIN/.cache/huggingface"
+
+
+def chat(host: Host, port: int = 8355, seconds: float = 5) -> str:
+    """The guides' request. The reply is empty if there is none."""
+    messages = [{"role": "user", "content": "Paris is great because"}]
+    body = json.dumps({"model": "any", "messages": messages, "max_tokens": 16})
+    curl = 'curl -sf -m "$3" "$1/v1/chat/completions" -H "Content-Type: application/json" -d "$2"'
+    done = host.ssh(curl, f"http://127.0.0.1:{port}", body, str(seconds), check=False)
+    choices = json.loads(done.stdout)["choices"] if done.ok else []
+    message = choices[0]["message"] if choices else {}
+    return str(message.get("content") or message.get("reasoning") or "")
+
+
+def models(host: Host, port: int = 8355) -> list[str]:
+    listing = host.ssh(f"curl -sf http://127.0.0.1:{port}/v1/models").stdout
+    return [each["id"] for each in json.loads(listing)["data"]]
+
+
+def supervisor(host: Host) -> dict[str, Any]:
+    return dict(json.loads(host.path("/var/lib/trtllm-deploy/status.json").read_text()))
+
+
+def containers(host: Host) -> list[str]:
+    return sorted(host.ssh("docker ps --all --format '{{.Names}}'").stdout.split())
+
+
+def inspect(host: Host, name: str) -> dict[str, Any]:
+    return dict(json.loads(host.ssh('docker inspect "$1"', name).stdout)[0])
+
+
+def ranks(host: Host) -> list[str]:
+    return host.ssh("pgrep -f '^python3 -m engine[.]'", check=False).stdout.split()
+
+
+def recovers(head: Host, fault: Callable[[], object], port: int = 8355, within: float = 60) -> None:
+    """Breaks something, and waits for a new start of the engine to answer."""
+    before = len(head.starts())
+    fault()
+    wait_until(lambda: len(head.starts()) > before and chat(head, port, 2), "an answer", within)
+    wait_until(lambda: supervisor(head)["phase"] == "serving", "the supervisor to agree", 10)

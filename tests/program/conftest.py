@@ -1,0 +1,70 @@
+"""Runs a program under Pulumi's mocks as a preview, in which every output is unknown."""
+
+import asyncio
+import json
+from dataclasses import dataclass, field
+
+import pulumi
+import pytest
+import yaml
+from pulumi.runtime import config
+from pulumi.runtime.stack import wait_for_rpcs
+
+from lab.previews import without_secrets
+from lab.system import CHECKOUT
+from trtllm_deploy import deploy, read_settings
+
+
+@dataclass
+class Recorder(pulumi.runtime.Mocks):
+    resources: dict = field(default_factory=dict)
+
+    def new_resource(self, args):
+        self.resources[args.name] = args
+        return "", args.inputs
+
+    def call(self, args):
+        raise AssertionError(f"A preview must not call {args.token}")
+
+
+@pytest.fixture
+def preview():
+    """Runs a function, and returns the resources that it declared, by name."""
+
+    def run(program):
+        async def main():
+            pulumi.runtime.reset_options()
+            pulumi.runtime.set_mocks(recorder, "trtllm", "test", preview=True)
+            try:
+                program()
+            finally:
+                await wait_for_rpcs()
+
+        recorder = Recorder()
+        asyncio.run(main())
+        return recorder.resources
+
+    yield run
+    pulumi.runtime.reset_options()
+    config.set_all_config({}, [])
+
+
+@pytest.fixture
+def preview_stack(preview, monkeypatch):
+    """As `preview`, for a stack file with some settings and secrets laid over it."""
+    monkeypatch.setattr("signal.signal", lambda *_: None)  # leaves Ctrl-C to pytest
+
+    def run(file, secrets=None, **changes):
+        values = yaml.safe_load(without_secrets(CHECKOUT / file))["config"]
+        values |= {f"trtllm:{key}": value for key, value in (changes | (secrets or {})).items()}
+
+        def program():
+            config.set_all_config(
+                {key: v if isinstance(v, str) else json.dumps(v) for key, v in values.items()},
+                [f"trtllm:{key}" for key in secrets or {}],
+            )
+            run.outputs = deploy(*read_settings())
+
+        return preview(program)
+
+    return run

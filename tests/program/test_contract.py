@@ -1,0 +1,121 @@
+"""What users' state and programs refer to. Add to these lists, and never take from them."""
+
+import base64
+import inspect
+import pickletools
+
+import pytest
+from pulumi.dynamic.dynamic import PROVIDER_KEY
+
+import trtllm_deploy
+from trtllm_deploy.node import paths
+
+COMMAND, DYNAMIC = "command:remote:Command", "pulumi-python:dynamic/trtllm:"
+SECRETS = {"apiKey": "k" * 20, "registryPassword": "password"}
+
+
+def host(name):
+    return {
+        name: "trtllm:index:GpuHost",
+        f"{name}-identity": f"{DYNAMIC}Identity",
+        f"{name}-cleanup": f"{DYNAMIC}Cleanup",
+        f"{name}-drift": f"{DYNAMIC}Drift",
+        **commands(f"{name}-install {name}-preflight model-stage-{name}"),
+    }
+
+
+def commands(names):
+    return dict.fromkeys(names.split(), COMMAND)
+
+
+MODEL = {
+    "trtllm": "trtllm:index:TrtllmContainer",
+    "model": "trtllm:index:ServedModel",
+    "model-cleanup": f"{DYNAMIC}Cleanup",
+    "model-ready": f"{DYNAMIC}Ready",
+    **commands("trtllm-pull trtllm-smoke model-fetch-model model-activate"),
+}
+PAIR = {
+    "group": "trtllm:index:MpiGroup",
+    "group-cleanup-spark-a": f"{DYNAMIC}Cleanup",
+    "group-cleanup-spark-b": f"{DYNAMIC}Cleanup",
+    **commands("""
+        group-survey-spark-a group-survey-spark-b group-keygen group-join-spark-a
+        group-join-spark-b group-link trtllm-send-image-spark-b trtllm-smoke-group
+        model-send-model-spark-b model-fetch-draft model-send-draft-spark-b
+    """),
+}
+GATEWAY_AND_REGISTRY = {
+    "model-gateway-cleanup": f"{DYNAMIC}Cleanup",
+    "trtllm-docker": "pulumi:providers:docker",
+    "trtllm-image": "docker:index/remoteImage:RemoteImage",
+    **commands("model-gateway trtllm-expect-image"),
+}
+PROVIDERS = {
+    "h100-identity": "identity.IdentityProvider",
+    "h100-cleanup": "cleanup.CleanupProvider",
+    "h100-drift": "drift.DriftProvider",
+    "h100-lease": "massed_compute.LeaseProvider",
+    "h100-instance": "massed_compute.InstanceProvider",
+    "h100-boot": "massed_compute.BootProvider",
+    "model-cleanup": "cleanup.CleanupProvider",
+    "model-ready": "ready.ReadyProvider",
+}
+ARGUMENTS = {
+    "GpuHost": "name ssh needs host_key private_key key_passphrase sudo_password hf_token hub_env "
+    "docker_group purge_on_destroy lease opts",
+    "MpiGroup": "name hosts fabric opts",
+    "TrtllmContainer": "name on image env mounts registry opts",
+    "ServedModel": "name container model revision speculative serve options limits expose "
+    "running opts",
+    "RentedVm": "name machine token private_key opts",
+    "RegistryLogin": "password username",
+    "Lan": "api_key gateway",
+    "Open": "",
+    "Needs": "gpu gpu_pattern gpus nodes head image private_image models ports skip",
+    "Source": "model revision",
+    "deploy": "settings secrets",
+    "read_settings": "",
+}
+SETTINGS = {"Eagle3", "Gateway", "Limits", "MassedCompute", "Mount", "Serve", "Settings"}
+
+
+def types(resources):
+    return {name: each.typ for name, each in resources.items()}
+
+
+def test_resource_names_and_outputs(preview_stack):
+    assert types(preview_stack("Pulumi.h100.yaml")) == host("h100") | MODEL
+    assert types(preview_stack("Pulumi.gpt-oss.yaml")) == host("spark-a") | MODEL
+    assert preview_stack.outputs.keys() == {"endpoint", "model", "tunnel", "hosts", "enginePort"}
+    everything = preview_stack("Pulumi.spark.yaml", SECRETS, expose="lan", gateway={"tls": True})
+    pair = host("spark-a") | host("spark-b") | MODEL | PAIR
+    assert types(everything) == pair | GATEWAY_AND_REGISTRY
+    assert "caCertificate" in preview_stack.outputs
+
+
+def test_provider_paths(preview_stack):
+
+    def path(resource):
+        pickled = pickletools.genops(base64.b64decode(resource.inputs[PROVIDER_KEY]))
+        return ".".join(value for _, value, _ in pickled if isinstance(value, str))
+
+    resources = preview_stack("examples/Pulumi.rented.yaml", {"massedComputeToken": "token"})
+    stored = {name: path(each) for name, each in resources.items() if PROVIDER_KEY in each.inputs}
+    assert stored == {name: f"trtllm_deploy.providers.{each}" for name, each in PROVIDERS.items()}
+    assert "hourlyPrice" in preview_stack.outputs
+
+
+def test_public_names():
+    assert set(trtllm_deploy.__all__) == ARGUMENTS.keys() | SETTINGS
+    assert all(getattr(trtllm_deploy, name).__name__ == name for name in trtllm_deploy.__all__)
+
+
+@pytest.mark.parametrize(("name", "arguments"), ARGUMENTS.items())
+def test_arguments(name, arguments):
+    assert list(inspect.signature(getattr(trtllm_deploy, name)).parameters) == arguments.split()
+
+
+def test_where_a_later_release_finds_a_hosts_program_and_ledger():
+    assert str(paths.NODE) == "/usr/local/lib/trtllm-deploy/node"
+    assert str(paths.LEDGER) == "/etc/trtllm-deploy/ledger.json"
