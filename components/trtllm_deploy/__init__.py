@@ -4,13 +4,13 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from .exposure import Lan as Lan
+    from .exposure import Open as Open
     from .gpu_host import GpuHost as GpuHost
     from .mpi_group import MpiGroup as MpiGroup
     from .node.spec import Needs as Needs
     from .node.spec import Source as Source
     from .rented_vm import RentedVm as RentedVm
-    from .served_model import Lan as Lan
-    from .served_model import Open as Open
     from .served_model import ServedModel as ServedModel
     from .settings import Eagle3 as Eagle3
     from .settings import Gateway as Gateway
@@ -26,11 +26,12 @@ if TYPE_CHECKING:
 
 # Loaded on first use: the providers' process and the command import this package too.
 _HOMES = {
+    "exposure": ["Lan", "Open"],
     "gpu_host": ["GpuHost"],
     "mpi_group": ["MpiGroup"],
     "node.spec": ["Needs", "Source"],
     "rented_vm": ["RentedVm"],
-    "served_model": ["Lan", "Open", "ServedModel"],
+    "served_model": ["ServedModel"],
     "settings": ["Eagle3", "Gateway", "Limits", "MassedCompute", "Mount", "Serve", "Settings"],
     "stack": ["deploy", "read_settings"],
     "trtllm_container": ["RegistryLogin", "TrtllmContainer"],

@@ -1,48 +1,29 @@
 """A model behind an OpenAI-compatible endpoint that stays up."""
 
 import functools
-import shlex
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 import pulumi
 
-from .client import ssh_config
-from .client.ssh_config import Login
+from . import exposure
+from .exposure import Lan, Open
 from .node import docker, spec
 from .plan import container as container_plan
-from .plan import gateway as gateway_plan
 from .plan import server as server_plan
 from .providers.ready import ReadyProvider
 from .settings import (
     Eagle3,
-    Gateway,
     Limits,
     Serve,
-    Target,
     check_engine,
     check_topology,
     clean_options,
     image_version,
     model_reference,
 )
-from .settings.secrets import clean_secret
 from .step import Cleanup, Dynamic, Step, combine, plainly, require, stamp
 from .trtllm_container import TrtllmContainer
-
-
-@dataclass(frozen=True)
-class Lan:
-    """Serves the inference routes to whoever has the key. The engine stays on loopback."""
-
-    api_key: pulumi.Input[str]
-    gateway: Gateway = field(default_factory=Gateway)
-
-
-@dataclass(frozen=True)
-class Open:
-    """Serves every route, with no key, to anyone who can reach the head."""
 
 
 class _Ready(Dynamic, module="trtllm", name="Ready"):
@@ -85,14 +66,13 @@ class ServedModel(pulumi.ComponentResource):
         opts: pulumi.ResourceOptions | None = None,
     ) -> None:
         super().__init__("trtllm:index:ServedModel", name, None, opts)
-        self._prefix, self._container, self._head = name, container, container.hosts[0]
-        nodes, is_open, limits = len(container.hosts), isinstance(expose, Open), limits or Limits()
-        serve = (serve or Serve()).sized(nodes)
+        head = container.hosts[0]
+        self._prefix, self._container, self._head = name, container, head
+        nodes, is_open = len(container.hosts), isinstance(expose, Open)
+        serve, limits = (serve or Serve()).sized(nodes), limits or Limits()
         with plainly():
-            source, options = (
-                spec.Source(model_reference(model), revision or "main"),
-                clean_options(options or {}),
-            )
+            source = spec.Source(model_reference(model), revision or "main")
+            options = clean_options(options or {})
             for host in container.hosts:
                 host.reserve(name)
         require(check_topology(serve, nodes))
@@ -103,80 +83,26 @@ class ServedModel(pulumi.ComponentResource):
         if draft_source := server_plan.draft_source(speculative, options):
             draft, more = self._bring("draft", draft_source, main)  # one at a time on the uplink
             sent += more
-        wanted = functools.partial(
-            container_plan.Wanted,
-            container.image,
-            env=container.env,
-            mounts=container.mounts,
-            port=serve.port,
-            ranks=serve.ranks,
-            is_open=is_open,
-        )
-        planned = combine(
-            lambda fingerprint, main, draft, members: container_plan.containers(
-                wanted(fingerprint, model=main, draft=draft), members
-            ),
-            container.fingerprint,
-            main,
-            draft,
-            container.members,
-        )
-        staged = [
-            Step(
-                f"{name}-stage-{host.name}",
-                host,
-                "stage",
-                planned[index],
-                parent=self,
-                waits_for=[*container.on_all, *sent],
-                after=[container.epoch],
-            )
-            for index, host in enumerate(container.hosts)
-        ]
+        identity, staged = self._stage(main, draft, serve, is_open=is_open, waits_for=sent)
 
         merged = server_plan.engine_options(speculative, options)
         server = server_plan.server(
             source.model, container.image, serve, merged, nodes=nodes, is_open=is_open
         )
-        request = {
-            "owner": name,
-            "server": server,
-            "limits": spec.Limits(**limits.model_dump()),
-            "running": running,
-        }
-        identity = planned.apply(lambda each: each[0].id)
-        cleanup = Cleanup(
-            f"{name}-cleanup",
-            self._head,
-            "model",
-            name,
-            parent=self,
-            intent=stamp(request, identity),
-            waits_for=staged,
-        )
-        activate = Step(
-            f"{name}-activate",
-            self._head,
-            "activate",
-            request,
-            parent=self,
-            after=[cleanup.serial, container.epoch],
-            job="activate",
-            fields={"container": identity},
-        )
-
+        activate = self._activate(identity, server, limits, running=running, waits_for=staged)
         self.model = activate.result.apply(lambda _: server.model)
         if running:
-            self.model = self._prove(
-                server, activate, limits, speculates="speculative_config" in merged
-            )
-        self.tunnel = self._head.login.apply(lambda login: _tunnel(login, serve.port))
-        base = self._head.login.apply(
-            lambda login: _url("http", login.host.address if is_open else "127.0.0.1", serve.port)
-        )
+            speculates = "speculative_config" in merged
+            self.model = self._prove(server, activate, limits, speculates=speculates)
+
+        ready: list[pulumi.Output[Any]] = [self.model]
         if isinstance(expose, Lan):
-            base = self._front(expose, serve.port, activate)
-        self.endpoint = combine(lambda url, _ready: str(url), base, self.model)
+            front = exposure.front(name, expose, head, serve.port, parent=self, after=activate)
+            self.ca_certificate = front.result["certificate"] if expose.gateway.tls else None
+            ready.append(front.id)
+        url = head.login.apply(lambda login: exposure.endpoint(expose, serve.port, login))
+        self.endpoint = combine(lambda url, *_: str(url), url, *ready)
+        self.tunnel = head.login.apply(lambda login: exposure.tunnel(serve.port, login))
         self.register_outputs(
             {"endpoint": self.endpoint, "model": self.model, "tunnel": self.tunnel}
         )
@@ -231,6 +157,65 @@ class ServedModel(pulumi.ComponentResource):
         ]
         return weights, sent
 
+    def _stage(
+        self,
+        main: pulumi.Output[spec.Weights],
+        draft: pulumi.Output[spec.Weights] | None,
+        serve: Serve,
+        *,
+        is_open: bool,
+        waits_for: list[Step],
+    ) -> tuple[pulumi.Output[str], list[Step]]:
+        """Files the container's description on every host, and returns its id."""
+        container = self._container
+        wanted = functools.partial(
+            container_plan.Wanted,
+            container.image,
+            env=container.env,
+            mounts=container.mounts,
+            port=serve.port,
+            ranks=serve.ranks,
+            is_open=is_open,
+        )
+        known = combine(
+            lambda f, m, d: wanted(f, model=m, draft=d), container.fingerprint, main, draft
+        )
+        planned = combine(container_plan.containers, known, container.members)
+        step = functools.partial(
+            Step, parent=self, waits_for=[*container.on_all, *waits_for], after=[container.epoch]
+        )
+        return planned.apply(lambda each: each[0].id), [
+            step(f"{self._prefix}-stage-{host.name}", host, "stage", planned[index])
+            for index, host in enumerate(container.hosts)
+        ]
+
+    def _activate(
+        self,
+        container: pulumi.Output[str],
+        server: spec.Server,
+        limits: Limits,
+        *,
+        running: bool,
+        waits_for: list[Step],
+    ) -> Step:
+        name, head = self._prefix, self._head
+        limited = spec.Limits(**limits.model_dump())
+        request = {"owner": name, "server": server, "limits": limited, "running": running}
+        intent = stamp(request, container)
+        cleanup = Cleanup(
+            f"{name}-cleanup", head, "model", name, parent=self, intent=intent, waits_for=waits_for
+        )
+        return Step(
+            f"{name}-activate",
+            head,
+            "activate",
+            request,
+            parent=self,
+            after=[cleanup.serial, self._container.epoch],
+            job="activate",
+            fields={"container": container},
+        )
+
     def _prove(
         self, server: spec.Server, activate: Step, limits: Limits, *, speculates: bool
     ) -> pulumi.Output[str]:
@@ -262,54 +247,3 @@ class ServedModel(pulumi.ComponentResource):
         if speculates and not pulumi.runtime.is_dry_run():
             ready.tokensPerStep.apply(report)
         return ready.model
-
-    def _front(self, lan: Lan, engine_port: int, activate: Step) -> pulumi.Output[str]:
-        head, gateway = self._head, lan.gateway
-        port = gateway.port or engine_port + 1
-
-        def describe(key: str, login: Login) -> spec.Gateway:
-            names = list(dict.fromkeys([login.host.address, *gateway.names])) if gateway.tls else []
-            with plainly():
-                config = gateway_plan.config(
-                    port=port,
-                    engine_port=engine_port,
-                    api_key=clean_secret("apiKey", key),
-                    tls_names=names,
-                )
-            return spec.Gateway(self._prefix, gateway.image, port, gateway.tls, config)
-
-        request = combine(describe, pulumi.Output.secret(lan.api_key), head.login)
-        cleanup = Cleanup(
-            f"{self._prefix}-gateway-cleanup",
-            head,
-            "gateway",
-            self._prefix,
-            parent=self,
-            intent=stamp(request),
-            waits_for=[activate],
-        )
-        step = Step(
-            f"{self._prefix}-gateway",
-            head,
-            "gateway",
-            request,
-            parent=self,
-            after=[cleanup.serial],
-            job="gateway",
-        )
-        if gateway.tls:
-            self.ca_certificate = step.result["certificate"]
-        scheme = "https" if gateway.tls else "http"
-        return combine(
-            lambda login, _: _url(scheme, login.host.address, port), head.login, step.result
-        )
-
-
-def _url(scheme: str, address: str, port: int) -> str:
-    return f"{scheme}://{Target(None, address, port)}/v1"
-
-
-def _tunnel(login: Login, port: int) -> str:
-    return shlex.join(
-        ["ssh", "-N", "-L", f"{port}:127.0.0.1:{port}", *ssh_config.arguments(login.host.target)]
-    )

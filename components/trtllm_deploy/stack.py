@@ -11,10 +11,11 @@ import pulumi
 from pulumi.runtime.config import CONFIG, get_config_env, is_config_secret
 
 from . import dialer
+from .exposure import Lan, Open
 from .gpu_host import GpuHost
 from .mpi_group import MpiGroup
 from .plan import needs
-from .served_model import Lan, Open, ServedModel
+from .served_model import ServedModel
 from .settings import Host, Settings, load
 from .step import combine, plainly
 from .trtllm_container import RegistryLogin, TrtllmContainer

@@ -50,20 +50,12 @@ class TrtllmContainer(pulumi.ComponentResource):
     ) -> None:
         super().__init__("trtllm:index:TrtllmContainer", name, None, opts)
         with plainly():
-            self.image, self.env, self.mounts = (
-                image_reference(image),
-                clean_env(env or {}),
-                list(mounts),
-            )
+            self.image, self.env = image_reference(image), clean_env(env or {})
+        self.mounts, self.epoch = list(mounts), on.epoch
         if isinstance(on, MpiGroup):
-            self.hosts, self.members, self.epoch, usable = on.hosts, on.members, on.epoch, on.linked
+            self.hosts, self.members, usable = on.hosts, on.members, on.linked
         else:
-            self.hosts, self.members, self.epoch, usable = (
-                [on],
-                pulumi.Output.from_input([]),
-                on.epoch,
-                on.checked,
-            )
+            self.hosts, self.members, usable = [on], pulumi.Output.from_input([]), on.checked
         head, *workers = self.hosts
         self.peers = self.members.apply(lambda members: [each.address for each in members[1:]])
         step = functools.partial(Step, parent=self)
@@ -99,14 +91,10 @@ class TrtllmContainer(pulumi.ComponentResource):
             self.version = smoke.result["version"]
             if workers:
                 across = combine(spec.Smoke, local, self.peers, self.members.apply(plan.rehearsal))
+                earlier = [smoke, *sent]
                 self.on_all = [
                     step(
-                        f"{name}-smoke-group",
-                        head,
-                        "smoke",
-                        across,
-                        waits_for=[smoke, *sent],
-                        after=after,
+                        f"{name}-smoke-group", head, "smoke", across, waits_for=earlier, after=after
                     )
                 ]
         self.register_outputs({})

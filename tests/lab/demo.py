@@ -80,7 +80,7 @@ def main() -> None:
             say("Pulumi's command plugin is out of reach, so that is a stand-in too")
 
         heading("Booting two Sparks, with no image and no weights")
-        lab.up("spark")
+        stack = lab.up("spark")
         start_model(model.result(), lab["spark-a"])
         say(", ".join(f"{host.name} is up at {host.address}" for host in lab.hosts))
 
@@ -91,7 +91,9 @@ def main() -> None:
         show(lab, "trtllm-deploy", "chat", "--stack", "spark", "--max-tokens", "96", QUESTION)
 
         heading("Destroying")
-        show(lab, "pulumi", "destroy", "--stack", "spark", "--yes", "--skip-preview")
+        print("$ pulumi destroy --stack spark --yes", flush=True)
+        deleted = stack.destroy().changes  # its output would push the answer off the screen
+        print(f"{len(deleted)} resources deleted")
     heading("Done. The hosts are gone, and the builds are kept for the next run")
 
 

@@ -54,8 +54,7 @@ class Agent(contextlib.ExitStack):
             if not self._add(own, "-", credentials):
                 raise Failure(
                     "sshPrivateKey cannot be read. Give the whole file (`pulumi config set "
-                    "--secret "
-                    "sshPrivateKey < KEY`) and, if it is encrypted, the right sshKeyPassphrase."
+                    "--secret sshPrivateKey < KEY`) and, if it is encrypted, its sshKeyPassphrase."
                 )
             return dict.fromkeys(_keys(own), own)
         options = ssh_config.options(target)

@@ -64,19 +64,8 @@ class Session(contextlib.ExitStack):
             through = self.command("-W", f"[{hop.address}]:{hop.port}", role="jump")
             own["ProxyCommand"] = shlex.join(through).replace("%", "%%")
         flags = [f"-o{key}={value}" for key, value in (OPTIONS | own | options).items()]
-        return [
-            "ssh",
-            "-F",
-            "none",
-            *flags,
-            *arguments,
-            "-l",
-            hop.user,
-            "-p",
-            str(hop.port),
-            "--",
-            hop.address,
-        ]
+        destination = ("-l", hop.user, "-p", str(hop.port), "--", hop.address)
+        return ["ssh", "-F", "none", *flags, *arguments, *destination]
 
     def run(
         self, *argv: str, stdin: str = "", seconds: float = 30

@@ -10,6 +10,7 @@ from .errors import Absent
 # The keys go first, so that the head cannot start a rank here again; the sudo rule goes last.
 ORDER = ("authorized", "unit", "container", "netplan", "docker-group", "file")
 DOWNLOADS = ("weights", "download", "image")
+OWN = (paths.COMPILED, paths.STATE, paths.RUNTIME, paths.SUDOERS, paths.PROGRAM, paths.CONFIG)
 FOLDERS = {
     "model": (paths.CURRENT, paths.TRIAL, paths.STATUS, paths.RELEASES),
     "group": (paths.PEERS, paths.MPI_LOGIN, paths.HOST_LOGIN),
@@ -47,14 +48,7 @@ def _remove_all(*, purge: bool) -> None:
     for folder in sorted((each.name for each in entries if each.kind == "folder"), reverse=True):
         with contextlib.suppress(OSError):
             Path(folder).rmdir()
-    for path in (
-        paths.COMPILED,
-        paths.STATE,
-        paths.RUNTIME,
-        paths.SUDOERS,
-        paths.PROGRAM,
-        paths.CONFIG,
-    ):
+    for path in OWN:
         system.remove(path)
 
 

@@ -106,17 +106,5 @@ def port_is_free(port: int, *, host_network: bool) -> bool:
 
 def drop_closed_connections(port: int) -> None:
     """Spares a wait of 60 s, on kernels that allow it."""
-    system.attempt(
-        "ss",
-        "--kill",
-        "--tcp",
-        "state",
-        "time-wait",
-        "state",
-        "fin-wait-1",
-        "state",
-        "fin-wait-2",
-        "sport",
-        "=",
-        f":{port}",
-    )
+    closed = ("state", "time-wait", "state", "fin-wait-1", "state", "fin-wait-2")
+    system.attempt("ss", "--kill", "--tcp", *closed, "sport", "=", f":{port}")

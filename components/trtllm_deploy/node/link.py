@@ -108,8 +108,7 @@ def _firewalls(head: spec.Peer, peer: spec.Peer, near: list[str], far: list[str]
         blocked += [(head, peer, each) for each in theirs.result()]
     return [
         f"{source.name} cannot open a TCP connection to {address} on {target.name}, as MPI and "
-        "NCCL "
-        "must. Open the firewall there: `sudo ufw allow in on PORT` for "
+        "NCCL must. Open the firewall there: `sudo ufw allow in on PORT` for "
         f"{' and '.join(target.addresses)}."
         for target, source, address in blocked
     ]

@@ -111,15 +111,5 @@ def rehearsal(members: Sequence[spec.Peer]) -> list[str]:
     """The start of a command that runs once on every member."""
     env = [f"{key}={value}" for key, value in mpi_env(members).items()]
     hosts = ",".join(each.address for each in members)
-    return [
-        "env",
-        *env,
-        "mpirun",
-        "--host",
-        hosts,
-        "-np",
-        str(len(members)),
-        "--mca",
-        "plm_rsh_agent",
-        str(paths.RSH_AGENT),
-    ]
+    agent = ("--mca", "plm_rsh_agent", str(paths.RSH_AGENT))
+    return ["env", *env, "mpirun", "--host", hosts, "-np", str(len(members)), *agent]

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from ..node import spec
 from ..settings import Settings
-from . import server
+from . import gateway, server
 
 HUB_VARIABLES = ("HF_ENDPOINT", "HTTPS_PROXY", "HTTP_PROXY", "NO_PROXY")
 
@@ -21,7 +21,7 @@ def hub_env(env: Mapping[str, str]) -> dict[str, str]:
 def needs(settings: Settings, *, head: bool, private_image: bool) -> spec.Needs:
     nodes, serve = len(settings.hosts), settings.serve
     draft = server.draft_source(settings.speculative, settings.options)
-    gateway = [settings.gateway.port or serve.port + 1] if settings.expose == "lan" else []
+    front = [gateway.port(settings.gateway, serve.port)] if settings.expose == "lan" else []
     return spec.Needs(
         gpu=settings.gpu or "",
         gpus=serve.sized(nodes, settings.gpus_per_host).ranks // nodes,
@@ -30,6 +30,6 @@ def needs(settings: Settings, *, head: bool, private_image: bool) -> spec.Needs:
         image=settings.image,
         private_image=private_image,
         models=[spec.Source(settings.model, settings.revision or "main"), *filter(None, [draft])],
-        ports=[serve.port, *gateway] if head else [],
+        ports=[serve.port, *front] if head else [],
         skip=sorted(settings.skip_checks),
     )
