@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pulumi
+from pulumi.resource import DependencyResource
 
 from .client import node, ssh
 from .client.agent import Credentials
@@ -84,7 +85,6 @@ def _log_in(session: ssh.Session, patience: float) -> None:
 
 @dataclass
 class _Attended:
-    resource: pulumi.Resource
     dialer: Dialer
     job: str | None
     watching: "asyncio.Task[None] | None" = None
@@ -93,38 +93,40 @@ class _Attended:
         if self.watching:
             self.watching.cancel()
 
-    def watch(self, session: ssh.Session) -> None:
+    def watch(self, session: ssh.Session, urn: str) -> None:
         self.stop_watching()
         if self.job:
-            self.watching = asyncio.ensure_future(self._relay(session, self.job))
+            self.watching = asyncio.ensure_future(_relay(session, self.job, _row(urn)))
 
-    async def _relay(self, session: ssh.Session, job: str) -> None:
-        await asyncio.sleep(1)  # most steps are over by then
-        command = [*session.command(), shlex.join(node.command("watch", job))]
-        process = await asyncio.create_subprocess_exec(
-            *command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
-        )
-        try:
-            assert process.stdout
-            async for line in process.stdout:
-                pulumi.log.info(
-                    line.decode(errors="replace").strip(), self.resource, ephemeral=True
-                )
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                process.terminate()
-            await process.wait()
+
+def _row(urn: str) -> pulumi.Resource:
+    """What to log against. The Command itself would hold each line back until it has ended."""
+    return DependencyResource(urn)
+
+
+async def _relay(session: ssh.Session, job: str, row: pulumi.Resource) -> None:
+    await asyncio.sleep(1)  # most steps are over by then
+    command = [*session.command(), shlex.join(node.command("watch", job))]
+    process = await asyncio.create_subprocess_exec(
+        *command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+    )
+    try:
+        assert process.stdout
+        async for line in process.stdout:
+            pulumi.log.info(line.decode(errors="replace").strip(), row, ephemeral=True)
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            process.terminate()
+        await process.wait()
 
 
 _attended: dict[str, _Attended] = {}
 
 
-def attend(
-    name: str, resource: pulumi.Resource, dialer: Dialer, job: str | None
-) -> pulumi.ResourceHookBinding | None:
+def attend(name: str, dialer: Dialer, job: str | None) -> pulumi.ResourceHookBinding | None:
     if pulumi.runtime.is_dry_run():
         return None
-    _attended[name] = _Attended(resource, dialer, job)
+    _attended[name] = _Attended(dialer, job)
     return _hooks(pulumi.runtime.get_root_resource())
 
 
@@ -143,14 +145,14 @@ def _hooks(_stack: object) -> pulumi.ResourceHookBinding:
 
 async def _before(args: pulumi.ResourceHookArgs) -> None:
     step = _attended[args.name]
-    step.watch(await step.dialer.check())
+    step.watch(await step.dialer.check(), args.urn)
 
 
 def _after(args: pulumi.ResourceHookArgs) -> None:
     step = _attended[args.name]
     step.stop_watching()
     for warning in node.result((args.new_outputs or {})["stdout"]).get("warnings", []):
-        pulumi.log.warn(warning, step.resource)
+        pulumi.log.warn(warning, _row(args.urn))
 
 
 async def _on_error(args: pulumi.ErrorHookArgs) -> bool:
@@ -160,7 +162,7 @@ async def _on_error(args: pulumi.ErrorHookArgs) -> bool:
     if "Process exited with status" in args.errors[0] or len(args.errors) > RETRIES:
         return False
     try:
-        step.watch(await step.dialer.check(patience=15))
+        step.watch(await step.dialer.check(patience=15), args.urn)
     except Failure as error:
         hint = (
             " If it was loading the model, it has most likely run out of memory."
@@ -168,7 +170,7 @@ async def _on_error(args: pulumi.ErrorHookArgs) -> bool:
             else ""
         )
         pulumi.log.warn(
-            f"{error}{hint} The next `pulumi up` takes up where this one ended.", step.resource
+            f"{error}{hint} The next `pulumi up` takes up where this one ended.", _row(args.urn)
         )
         return False
     return True

@@ -11,12 +11,13 @@ import pulumi
 from pulumi.runtime.config import CONFIG, get_config_env, is_config_secret
 
 from . import dialer
+from .client.ssh_config import Login
 from .exposure import Lan, Open
 from .gpu_host import GpuHost
 from .mpi_group import MpiGroup
 from .plan import needs
 from .served_model import ServedModel
-from .settings import Host, Settings, load
+from .settings import Host, Settings, Target, load
 from .step import combine, plainly
 from .trtllm_container import RegistryLogin, TrtllmContainer
 
@@ -83,9 +84,16 @@ def deploy(settings: Settings, secrets: Secrets) -> dict[str, pulumi.Input[Any]]
         "endpoint": served.endpoint,
         "model": served.model,
         "tunnel": served.tunnel,
-        "hosts": logins,
+        "hosts": {host.name: host.login.apply(_destination) for host in hosts},
+        # Secret only so that it takes one line, and does not push an error off the screen.
+        "logins": pulumi.Output.secret(logins),
         "enginePort": settings.serve.port,
     }
+
+
+def _destination(login: Login) -> str:
+    hop = login.host
+    return str(Target(hop.user, hop.address, None if hop.port == 22 else hop.port))
 
 
 def _host(

@@ -90,7 +90,7 @@ class Step(remote.Command):
             opts=pulumi.ResourceOptions(
                 parent=parent,
                 depends_on=list(waits_for),
-                hooks=dialer.attend(name, self, host.dialer, job),
+                hooks=dialer.attend(name, host.dialer, job),
             ),
         )
 

@@ -109,7 +109,7 @@ def project(tmp_path_factory):
         target, key = f"{server.user}@127.0.0.1:{server.port}", server.key("host.pub").strip()
         head = Login("head", Hop(target, "127.0.0.1", server.port, server.user, key))
         absent = Login("absent", Hop("127.0.0.1:1", "127.0.0.1", 1, server.user, key))
-        outputs = {"model": MODEL, "endpoint": host.url, "hosts": [asdict(head), asdict(absent)]}
+        outputs = {"model": MODEL, "endpoint": host.url, "logins": [asdict(head), asdict(absent)]}
         outputs["enginePort"] = host.port
         (project.folder / "outputs.json").write_text(json.dumps(outputs))
         project.pulumi("stack", "init", "main")

@@ -30,7 +30,7 @@ def test_up_serves_with_eagle3_and_fetches_once(lab, spark, before):
     head, worker = lab.hosts
     up = spark.up()
     assert "Speculation is active" in up.stdout
-    assert "Loading" in up.stdout
+    assert up.stdout.index("Loading: ") < up.stdout.index("model-activate created")
     assert models(head) == [QWEN]
     assert chat(head)
     (start,) = head.starts()
@@ -38,7 +38,7 @@ def test_up_serves_with_eagle3_and_fetches_once(lab, spark, before):
     outputs = spark.outputs()
     assert (outputs["endpoint"], outputs["model"]) == ("http://127.0.0.1:8355/v1", QWEN)
     assert outputs["tunnel"] == "ssh -N -L 8355:127.0.0.1:8355 spark-a"
-    assert [each["name"] for each in outputs["hosts"]] == ["spark-a", "spark-b"]
+    assert outputs["hosts"] == {host.name: f"nvidia@{host.address}" for host in lab.hosts}
 
     listing = f"cd {CACHE}/hub; find -L models--*/snapshots -type f -printf '%p %s %u\\n' | sort"
     files = head.ssh(listing).stdout

@@ -77,6 +77,7 @@ ARGUMENTS = {
     "deploy": "settings secrets",
     "read_settings": "",
 }
+OUTPUTS = ("endpoint", "model", "tunnel", "hosts", "logins", "enginePort")
 SETTINGS = {"Eagle3", "Gateway", "Limits", "MassedCompute", "Mount", "Serve", "Settings"}
 
 
@@ -87,7 +88,7 @@ def types(resources):
 def test_resource_names_and_outputs(preview_stack):
     assert types(preview_stack("Pulumi.h100.yaml")) == host("h100") | MODEL
     assert types(preview_stack("Pulumi.gpt-oss.yaml")) == host("spark-a") | MODEL
-    assert preview_stack.outputs.keys() == {"endpoint", "model", "tunnel", "hosts", "enginePort"}
+    assert set(preview_stack.outputs) == set(OUTPUTS)
     everything = preview_stack("Pulumi.spark.yaml", SECRETS, expose="lan", gateway={"tls": True})
     pair = host("spark-a") | host("spark-b") | MODEL | PAIR
     assert types(everything) == pair | GATEWAY_AND_REGISTRY

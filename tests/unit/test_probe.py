@@ -127,7 +127,7 @@ def test_a_front_end_without_workers_stalls_whatever_it_answers(engine, answer):
     engine.serve()
     engine.chat = answer
     engine.wait_for("chat", 1)
-    engine.now += 5
+    engine.now += rules.SHORTEST_STALL + 1
     engine.wait_for("chat", 2)
     assert "stallSeconds" in engine.rules.verdict()
     assert engine.probe.last_answer.startswith(f"HTTP {answer[0]}")
@@ -138,7 +138,7 @@ def test_a_queued_probe_is_not_repeated_and_iterations_keep_the_server_alive(eng
     engine.serve()
     engine.hang()
     asked = len(engine.chats)
-    engine.now += 5
+    engine.now += rules.SHORTEST_STALL + 1
     engine.wait_for("metrics", 3)
     assert engine.rules.verdict() is None
     assert len(engine.chats) == asked
@@ -149,7 +149,7 @@ def test_iterations_from_before_a_freeze_do_not_count(engine):
     engine.metrics = lambda: piled_up.pop() if piled_up else []
     engine.serve()
     engine.hang()
-    engine.now += 5
+    engine.now += rules.SHORTEST_STALL + 1
     engine.wait_for("metrics", 3)
     assert "stallSeconds" in engine.rules.verdict()
 

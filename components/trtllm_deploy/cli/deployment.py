@@ -16,7 +16,7 @@ from ..client.openai import Json
 from ..node.errors import Failure
 from ..settings.secrets import clean_secret, secret_key
 
-_OUTPUTS = ("model", "endpoint", "enginePort", "hosts")
+_OUTPUTS = ("model", "endpoint", "enginePort", "logins")
 
 
 def pulumi(*arguments: str) -> str:

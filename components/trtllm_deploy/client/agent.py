@@ -79,8 +79,8 @@ class Agent(contextlib.ExitStack):
         return holders
 
     def _start_ssh_agent(self) -> str:
-        """It lives as long as `cat` does, and so never outlasts this process."""
-        path = f"{self.path}.keys"
+        """It ends within 10 s of `cat`, and so of this process, and then removes its socket."""
+        path = f"{self.path}.{os.urandom(4).hex()}"  # which must not be the next run's by then
         process = subprocess.Popen(
             ["ssh-agent", "-a", path, "cat"],
             stdin=subprocess.PIPE,

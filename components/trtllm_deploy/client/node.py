@@ -40,7 +40,7 @@ def archive() -> bytes:
 
 
 def connect(entry: Mapping[str, Any], credentials: Credentials) -> Session:
-    """Opens a stored login, such as an entry of the `hosts` output, where it leads today."""
+    """Opens a stored login, such as an entry of the `logins` output, where it leads today."""
     stored = spec.decode(Login, entry)
     return Session(ssh_config.resolve(stored.name, stored.host.target, stored), credentials)
 

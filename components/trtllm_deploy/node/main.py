@@ -32,11 +32,11 @@ VERBS = {
     "cleanup": "cleanup",
     "uninstall": "cleanup",
     "status": "status",
-    "clear": "engine",
 }
 # These take plain arguments, and own their standard streams.
 PROGRAMS = {
     "supervise": "supervisor",
+    "clear": "engine",
     "gate": "gate",
     "work": "jobs",
     "watch": "jobs",

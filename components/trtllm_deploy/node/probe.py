@@ -79,7 +79,7 @@ class Probe:
     def _keep_counting(self) -> None:
         """Tells busy from stuck by the engine's iteration records, once a request is overdue."""
         drained = None
-        while not self._ended.wait(min(5, self._rules.limits.stall_seconds / 8)):
+        while not self._ended.wait(min(5, self._rules.limits.stall_seconds / 20)):
             asked = self._asked
             if asked is None or self._rules.clock() - asked < 1:
                 continue

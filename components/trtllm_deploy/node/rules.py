@@ -8,6 +8,7 @@ from . import spec
 STABLE_SECONDS = 300  # serving for this long forgives earlier restarts
 LONGEST_DELAY = 300
 REFUSALS = 3  # of the first chat request: a server that says no will not change its mind
+SHORTEST_STALL = 10  # telling busy from stuck takes two readings of 2 s each
 LAST_WORDS_SECONDS = 3  # for the traceback of a rank that has failed
 
 
@@ -79,8 +80,8 @@ class Rules:
         if self._listening:
             if self.serving_since is None and self._refusals >= REFUSALS:
                 return "The server started, but does not answer a chat request"
-            if now - self._progressed > limits.stall_seconds:
-                return f"The server generated nothing for {limits.stall_seconds:g} s (stallSeconds)"
+            if now - self._progressed > (stall := max(limits.stall_seconds, SHORTEST_STALL)):
+                return f"The server generated nothing for {stall:g} s (stallSeconds)"
         elif self._doomed is not None and now - self._doomed > LAST_WORDS_SECONDS:
             return "A rank failed to start"
         elif now - self._spoke > limits.silence_seconds:

@@ -38,9 +38,9 @@ class Supervisor:
     def __init__(self, identity: str) -> None:
         release = releases.load(identity)
         self.server, self.container = release.server, stage.load(release.container)
-        self.status = self.published = releases.status()
+        self.published, stored = releases.Status(), releases.status()
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        before = self.status if self.status.release == identity else releases.Status()
+        before = stored if stored.release == identity else releases.Status()
         self.status = dataclasses.replace(before, release=identity, boot=boot)
         # The count outlives a reboot, or a model that freezes the host would do so for ever.
         by_hand = before.phase == "gave-up" and before.boot == boot
