@@ -1,18 +1,23 @@
 """Hosts that are joined by a fabric, so that one MPI job can span them."""
 
 import functools
+import json
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import pulumi
+from pulumi import dynamic
 
-from .client.ssh_config import Login
 from .gpu_host import GpuHost
 from .node import spec
 from .node.errors import Failure
-from .plan import fabric as plan
+from .plan.fabric import Layout
+from .providers.wiring import WiringProvider
 from .settings import Host, check_hosts
 from .step import Cleanup, Step, combine, plainly, require, stamp
+
+
+class _Wiring(dynamic.Resource, module="trtllm", name="Wiring"):
+    layout: pulumi.Output[str]
 
 
 class MpiGroup(pulumi.ComponentResource):
@@ -45,24 +50,17 @@ class MpiGroup(pulumi.ComponentResource):
         self.epoch = stamp(*(each.serial for each in cleanups), *(host.epoch for host in hosts))
         step = functools.partial(Step, parent=self, after=[self.epoch])
 
-        surveys = [
-            step(f"{name}-survey-{h.name}", h, "survey", waits_for=[h.installed]) for h in hosts
-        ]
-        keys = step(f"{name}-keygen", head, "keygen", waits_for=[head.installed]).result
-        found = pulumi.Output.all(*(each.result for each in surveys)).apply(
-            lambda results: {
-                h.name: spec.decode(spec.Survey, r) for h, r in zip(hosts, results, strict=True)
-            }
-        )
-        logins = pulumi.Output.all(*(host.login for host in hosts))
-        wiring = combine(self._wire, found, logins, wanted)
-        self.members = combine(_members, found, logins, wiring)
-
-        def joining(host: str, wiring: plan.Wiring, keys: dict[str, Any]) -> spec.Join:
-            sources = [each.partition("/")[0] for each in wiring.used[head.name].values()]
-            return spec.Join(
-                name, wiring.ours[host], sources, None if host == head.name else spec.Keys(**keys)
-            )
+        props = {
+            "hosts": [{"login": h.stored_login, "credentials": h.credentials} for h in hosts],
+            "wanted": spec.encode(wanted),
+            "epoch": self.epoch,
+            "layout": None,
+        }
+        child = pulumi.ResourceOptions(parent=self, depends_on=[h.installed for h in hosts])
+        layout = _Wiring(WiringProvider(), f"{name}-wiring", props, child).layout.apply(self._read)
+        self.members = layout.members
+        keygen = step(f"{name}-keygen", head, "keygen", waits_for=[head.installed])
+        keys = keygen.result.apply(lambda result: spec.Keys(**result))
 
         checked = [host.checked for host in hosts]
         joins = [
@@ -70,7 +68,7 @@ class MpiGroup(pulumi.ComponentResource):
                 f"{name}-join-{h.name}",
                 h,
                 "join",
-                combine(joining, h.name, wiring, keys),
+                combine(Layout.join, layout, name, h.name, keys),
                 waits_for=checked,
                 job="join",
             )
@@ -82,21 +80,11 @@ class MpiGroup(pulumi.ComponentResource):
         self.linked = step(f"{name}-link", head, "link", linking, waits_for=joins)
         self.register_outputs({})
 
-    def _wire(
-        self,
-        surveys: dict[str, spec.Survey],
-        logins: list[Login],
-        wanted: dict[str, dict[str, str]],
-    ) -> plan.Wiring:
-        with plainly():
-            first: dict[str, str] = {}
-            for login in logins:
-                if (twin := first.setdefault(login.machine, login.name)) != login.name:
-                    raise Failure(f"{twin} and {login.name} are the same machine. List it once.")
-            wiring = plan.wire(surveys, wanted)
-        for warning in wiring.warnings:
+    def _read(self, text: str) -> Layout:
+        layout = spec.decode(Layout, json.loads(text))
+        for warning in layout.warnings:
             pulumi.log.warn(warning, self)
-        return wiring
+        return layout
 
 
 def _checked(
@@ -112,12 +100,3 @@ def _checked(
         described = [Host(name=host.name, fabric=dict(fabric.get(host.name, {}))) for host in hosts]
     require(check_hosts(described))
     return {host.name: host.fabric for host in described}
-
-
-def _members(
-    surveys: dict[str, spec.Survey], logins: list[Login], wiring: plan.Wiring
-) -> list[spec.Peer]:
-    return [
-        spec.Peer(name, survey.user, survey.ssh_port, login.host.host_key, wiring.used[name])
-        for (name, survey), login in zip(surveys.items(), logins, strict=True)
-    ]

@@ -224,6 +224,7 @@ class ServedModel(pulumi.ComponentResource):
             "port": server.port,
             "seconds": max(60, limits.stall_seconds),
             "launched": activate.result["launched"],
+            "epoch": self._container.epoch,
             "tokensPerStep": None,
         }
         ready = _Ready(

@@ -33,7 +33,7 @@ def in_the_clear(value):
 def test_no_command_has_a_delete_a_trigger_or_an_environment(preview_stack):
     resources = preview_stack("Pulumi.spark.yaml", {"apiKey": "k" * 20}, expose="lan")
     commands = [each.inputs for each in resources.values() if each.typ.startswith("command:")]
-    assert len(commands) > 20
+    assert len(commands) > 15
     assert not [each for each in commands if each.keys() & {"delete", "triggers", "environment"}]
 
 

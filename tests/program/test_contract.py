@@ -37,10 +37,11 @@ MODEL = {
 }
 PAIR = {
     "group": "trtllm:index:MpiGroup",
+    "group-wiring": f"{DYNAMIC}Wiring",
     "group-cleanup-spark-a": f"{DYNAMIC}Cleanup",
     "group-cleanup-spark-b": f"{DYNAMIC}Cleanup",
     **commands("""
-        group-survey-spark-a group-survey-spark-b group-keygen group-join-spark-a
+        group-keygen group-join-spark-a
         group-join-spark-b group-link trtllm-send-image-spark-b trtllm-smoke-group
         model-send-model-spark-b model-fetch-draft model-send-draft-spark-b
     """),
@@ -58,6 +59,7 @@ PROVIDERS = {
     "h100-lease": "massed_compute.LeaseProvider",
     "h100-instance": "massed_compute.InstanceProvider",
     "h100-boot": "massed_compute.BootProvider",
+    "group-wiring": "wiring.WiringProvider",
     "model-cleanup": "cleanup.CleanupProvider",
     "model-ready": "ready.ReadyProvider",
 }
@@ -102,9 +104,10 @@ def test_provider_paths(preview_stack):
         return ".".join(value for _, value, _ in pickled if isinstance(value, str))
 
     resources = preview_stack("examples/Pulumi.rented.yaml", {"massedComputeToken": "token"})
+    assert "hourlyPrice" in preview_stack.outputs
+    resources["group-wiring"] = preview_stack("Pulumi.spark.yaml")["group-wiring"]
     stored = {name: path(each) for name, each in resources.items() if PROVIDER_KEY in each.inputs}
     assert stored == {name: f"trtllm_deploy.providers.{each}" for name, each in PROVIDERS.items()}
-    assert "hourlyPrice" in preview_stack.outputs
 
 
 def test_public_names():

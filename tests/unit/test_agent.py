@@ -77,6 +77,16 @@ def test_a_key_file_is_used_without_entering_the_users_agent(new_key, users_agen
         assert public(key) not in ssh_add(users_agent, "-L").stdout
 
 
+def test_the_next_run_shares_no_socket_with_an_ssh_agent_that_is_about_to_end(new_key, start):
+    new_key("id_default")
+    with start() as agent:
+        (first,) = (each for each in agent.path.parent.glob("host.*") if each.is_socket())
+    agent.path.unlink()
+    first.unlink(missing_ok=True)
+    with start():
+        assert not first.exists()
+
+
 def test_a_stale_agent_is_passed_over(new_key, ssh_folder, start, monkeypatch):
     with socket.socket(socket.AF_UNIX) as dead:
         dead.bind(str(ssh_folder / "stale"))

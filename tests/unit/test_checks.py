@@ -122,6 +122,7 @@ def host(tmp_path, monkeypatch, hub):
     monkeypatch.setattr(system, "free_space", lambda path: host.free)
     monkeypatch.setattr(platform, "machine", lambda: "x86_64")
     monkeypatch.setattr(cache, "home", lambda: tmp_path / "cache")
+    monkeypatch.setattr("trtllm_deploy.node.checks.runner.SECOND_LOOK", 0)
     monkeypatch.setattr(machine, "PROC", tmp_path / "proc")
     monkeypatch.setattr(hardware, "CDI", [tmp_path / "cdi"])
     monkeypatch.setattr(hardware, "INFINIBAND", tmp_path / "infiniband")
@@ -314,6 +315,12 @@ def test_a_port_in_use_comes_with_the_command_that_frees_it(host, published, pid
     host.container("vllm", ours=False, ports=published)
     host.listen("python3", pid)
     assert f"`{command}`" in host.refusal()
+
+
+def test_the_proxy_of_our_own_container_that_has_just_gone_is_no_finding(host):
+    proxy = 'LISTEN 0 4096 127.0.0.1:8000 0.0.0.0:* users:(("docker-proxy",pid=77,fd=4))\n'
+    host.answers["ss -Hltnp"] = iter([proxy, SSHD]).__next__
+    assert host.warnings() == []
 
 
 def test_a_hand_made_namesake_is_refused_whatever_is_skipped(host):

@@ -30,10 +30,10 @@ def test_writes_nothing_over_or_beside_someones_project(tmp_path, capsys):
     ("origin", "line"),
     [
         ({"url": "file:///a%20b", "dir_info": {"editable": True}}, "-e file:///a%20b"),
-        ({"url": "file:///t.whl", "archive_info": {}}, "trtllm-deploy @ file:///t.whl"),
+        ({"url": "file:///t.whl", "archive_info": {}}, "file:///t.whl"),
         (
             {"url": "file:///repo", "vcs_info": {"vcs": "git", "commit_id": "abc"}},
-            "trtllm-deploy @ git+file:///repo@abc",
+            "git+file:///repo@abc",
         ),
     ],
 )

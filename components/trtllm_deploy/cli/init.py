@@ -47,4 +47,5 @@ def requirement(direct_url: str | None) -> str:
         url = f"{vcs['vcs']}+{url}@{vcs['commit_id']}"
     if "subdirectory" in origin:
         url += f"#subdirectory={origin['subdirectory']}"
-    return f"-e {url}" if origin.get("dir_info", {}).get("editable") else f"{_NAME} @ {url}"
+    # A bare URL, since an older pip refuses `name @ git+file:///...`.
+    return f"-e {url}" if origin.get("dir_info", {}).get("editable") else str(url)

@@ -6,7 +6,7 @@ The rollback happens in here, so that Pulumi's state never claims a release that
 import time
 from typing import Any
 
-from . import engine, jobs, ledger, paths, releases, spec, stage, system, systemd
+from . import engine, jobs, ledger, paths, peers, releases, spec, stage, system, systemd
 from .errors import Failure
 
 WAIT_SECONDS = 120  # for peers and the port; the supervisor has the limits on loading
@@ -28,7 +28,7 @@ def activate(request: spec.Activate) -> dict[str, Any]:
         system.remove(paths.TRIAL)
         return {"release": identity, "launched": 0}
     try:
-        status = _switch(unit, identity, restart=reloaded)
+        status = _switch(unit, identity, restart=reloaded or _lost_a_rank(container, identity))
     except Failure as error:
         _set_limits(old_limits or spec.encode(request.limits))
         raise Failure(
@@ -37,6 +37,13 @@ def activate(request: spec.Activate) -> dict[str, Any]:
     system.write(paths.CURRENT, identity)
     system.remove(paths.TRIAL)
     return {"release": identity, "launched": status.launched, "warnings": status.warnings}
+
+
+def _lost_a_rank(container: spec.Container, identity: str) -> bool:
+    """A peer that was swapped for another went silently, and the stall limit may be far off."""
+    status = releases.status()
+    looks_well = (status.release, status.phase) == (identity, "serving")
+    return looks_well and False in peers.canvass(container.peers, "has_rank")
 
 
 def _set_limits(text: str) -> None:

@@ -75,6 +75,10 @@ def present() -> bool:
     return True
 
 
+def has_rank() -> bool:
+    return docker.containers().get(spec.MULTI) == "running"
+
+
 def vacate() -> None:
     present()
     docker.remove(*NAMES)

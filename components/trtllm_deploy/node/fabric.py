@@ -110,7 +110,8 @@ def configure(addresses: dict[str, str]) -> None:
     if not system.wait(lambda: not lacking(wanted), 20):
         raise Failure(
             f"{', '.join(lacking(wanted))} did not get its address from {paths.NETPLAN}. "
-            "Check the cable, and `netplan get` for another file that overrides it."
+            "Check the cable, and `netplan get` for another file that overrides it. Then run "
+            "`pulumi up --refresh`."
         )
     if wanted:
         ledger.note("group", "netplan", paths.NETPLAN, *map(" ".join, wanted))

@@ -12,6 +12,7 @@ from .errors import Absent, Failure
 QUESTIONS = {
     "present": "engine",
     "reset": "engine",
+    "has_rank": "engine",
     "vacate": "engine",
     "vitals": "engine",
     "ports": "link",

@@ -11,6 +11,7 @@ from . import cache, docker, hub, ledger, paths, peers, spec, system, transfer
 from .errors import Failure
 
 CONTAINER = "trtllm-deploy-fetch"
+PARTIAL = ".partial"
 HF = 'exec "$(command -v hf || echo huggingface-cli)" "$@"'  # older images have only the latter
 VOCABULARY_URL = "https://openaipublic.blob.core.windows.net/encodings/o200k_base.tiktoken"
 VOCABULARY_SHA256 = "446a9538cb6c348e3516120d7c08b09f57c36495e2acfffe59a5bf8b0cfb1a2d"
@@ -117,7 +118,7 @@ def send_weights(request: spec.Send) -> None:
             f"{peer}:./",
             manifest.size(names),
         )
-        peers.ask(peer, "settle", manifest)
+    peers.ask(peer, "settle", manifest)
 
 
 def _rsync(what: str, parts: list[str], source: str, target: str, total: int) -> None:
@@ -125,7 +126,7 @@ def _rsync(what: str, parts: list[str], source: str, target: str, total: int) ->
         listing.write("\n".join(parts))
         listing.flush()
         command = [
-            *("rsync", "--links", "--times", "--perms", "--partial-dir=.partial"),
+            *("rsync", "--links", "--times", "--perms", f"--partial-dir={PARTIAL}"),
             *(f"--files-from={listing.name}", "--rsh", " ".join(peers.SSH), source, target),
         ]
         transfer.run(what, command, total=total)
@@ -148,6 +149,8 @@ def expect(request: cache.Manifest) -> list[str]:
 
 
 def settle(request: cache.Manifest) -> None:
+    with contextlib.suppress(OSError):
+        (cache.hub() / PARTIAL).rmdir()  # rrsync makes it whether or not it is needed
     cache.settle(request)
 
 

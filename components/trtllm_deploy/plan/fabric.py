@@ -22,6 +22,20 @@ class Wiring:
     warnings: list[str] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class Layout:
+    """A wiring, with how the head logs in to each member."""
+
+    members: list[spec.Peer]
+    ours: dict[str, Addresses]
+    warnings: list[str]
+
+    def join(self, owner: str, host: str, keys: spec.Keys) -> spec.Join:
+        head = self.members[0]
+        sources = [each.partition("/")[0] for each in head.addresses.values()]
+        return spec.Join(owner, self.ours[host], sources, None if host == head.name else keys)
+
+
 def wire(surveys: Mapping[str, spec.Survey], wanted: Mapping[str, Addresses]) -> Wiring:
     ports = {host: {port.name: port for port in survey.ports} for host, survey in surveys.items()}
     if any(wanted.values()):

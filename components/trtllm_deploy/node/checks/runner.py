@@ -15,6 +15,7 @@ from .finding import ALWAYS, Finding
 T = TypeVar("T")
 
 SECONDS = 9.0
+SECOND_LOOK = 0.7
 
 
 class _Probe(Generic[T]):
@@ -82,10 +83,17 @@ class _Pass:
             yield from downloads.heads(main, self.needs.nodes * max(1, self.needs.gpus))
 
     def _tenants(self) -> Iterator[Finding]:
-        yield from tenants.hand_made(self.containers.value or [])
         yield from self.listeners.wait(blocks=False)
-        if self.listeners.value is not None and self.containers.value is not None:
-            yield from tenants.ports(self.needs.ports, self.listeners.value, self.containers.value)
+        present, bound = self.containers.value, self.listeners.value
+        ports = self.needs.ports if present is not None and bound is not None else []
+        found = tenants.in_the_way(ports, bound or [], present or [])
+        if found and present is not None:  # our own container looks foreign as it comes or goes
+            time.sleep(SECOND_LOOK)
+            again = tenants.in_the_way(
+                ports, tenants.listeners() if ports else [], tenants.containers()
+            )
+            found = [each for each in found if each in again]
+        yield from found
 
     def _hardware(self, weights: int) -> Iterator[Finding]:
         needs = self.needs

@@ -77,7 +77,11 @@ def _describe_container(container: Container) -> str | None:
     return None if container.leaves else f"the container {name} (`sudo docker stop {name}`)"
 
 
-def hand_made(present: list[Container]) -> Iterator[Finding]:
+def in_the_way(wanted: list[int], bound: list[Listener], present: list[Container]) -> list[Finding]:
+    return [*_hand_made(present), *_ports(wanted, bound, present)]
+
+
+def _hand_made(present: list[Container]) -> Iterator[Finding]:
     record = ledger.peek()
     for name in NAMES:
         file, commands = systemd.unit_file(name), []
@@ -93,7 +97,7 @@ def hand_made(present: list[Container]) -> Iterator[Finding]:
             yield Finding(ALWAYS, f"A hand-made {name} is in the way. Remove it with `{free}`.")
 
 
-def ports(wanted: list[int], bound: list[Listener], present: list[Container]) -> Iterator[Finding]:
+def _ports(wanted: list[int], bound: list[Listener], present: list[Container]) -> Iterator[Finding]:
     for port in wanted:
         # Docker can publish a port with no listener, and its proxy is in no container.
         holders = [_describe_container(each) for each in present if each.publishes(port)] or [

@@ -1,0 +1,120 @@
+"""The package away from this checkout, and on machines that do not exist at preview."""
+
+import dataclasses
+import json
+import shutil
+import sys
+
+import pytest
+
+from lab import massed_compute, spec
+from lab.observe import TINYLLAMA, chat, containers, models
+from lab.previews import without_secrets
+from lab.stack import Stack
+from lab.system import CHECKOUT, run
+
+
+@pytest.fixture(scope="module", autouse=True)
+def hosts(lab):
+    lab.boot(spec.h100(), spec.spark("spark-a"))
+
+
+@pytest.fixture
+def source(tmp_path):
+    """What the package is built from, as it is now and not as it was last committed."""
+    folder = tmp_path / "source"
+    shutil.copytree(CHECKOUT / "components", folder / "components")
+    for name in ("pyproject.toml", "Pulumi.yaml", "__main__.py", ".gitignore"):
+        shutil.copy(CHECKOUT / name, folder)
+    for file in CHECKOUT.glob("Pulumi.*.yaml"):
+        (folder / file.name).write_text(without_secrets(file))
+    return folder
+
+
+def wheel(source):
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", source / "dist", source)
+    return next(source.glob("dist/*.whl"))
+
+
+def git(source):
+    author = ("-c", "user.name=lab", "-c", "user.email=lab@example.com", "-c", "commit.gpgsign=0")
+    for command in (["init"], ["add", "."], [*author, "commit", "-m", "Release"]):
+        run("git", "-C", source, *command)
+    return f"git+{source.as_uri()}"
+
+
+def new_stack(lab, name, project):
+    lab.run("pulumi", "stack", "init", "--non-interactive", name, cwd=project)
+    return Stack(name, lab.user, project)
+
+
+@pytest.mark.parametrize(
+    ("package", "template", "host", "port"),
+    [(wheel, "h100", "h100", 8000), (git, "gpt-oss", "spark-a", 8355)],
+)
+def test_init_writes_a_project_that_deploys(lab, source, tmp_path, package, template, host, port):
+    project = tmp_path / "project"
+    tools = project / ".venv/bin"
+    run(sys.executable, "-m", "venv", tools.parent)
+    run(tools / "pip", "install", "--no-compile", package(source))
+    run(tools / "trtllm-deploy", "init", template, project)
+    run(tools / "pip", "install", "--requirement", project / "requirements.txt")
+    assert list(tools.parent.glob("lib/*/site-packages/trtllm_deploy/py.typed"))
+    shutil.rmtree(source)
+
+    stack = new_stack(lab, template, project)
+    stack.up()
+    assert chat(lab[host], port)
+    assert lab.run(tools / "trtllm-deploy", "chat", "Hello", cwd=project).stdout.strip()
+    stack.destroy()
+    assert containers(lab[host]) == []
+
+
+@pytest.fixture
+def cloud(lab):
+    """Each VM is a new machine, and may get the address of the one before."""
+
+    def boot(vm):
+        (host,) = lab.add(spec.h100("rented"), introduce=False)
+        for key in vm.public_keys:
+            host.authorize(key)
+        return host.address
+
+    vendor = massed_compute.Cloud(on_launch=boot, on_terminate=lambda _: lab["rented"].remove())
+    with lab.network(), massed_compute.serve(vendor):
+        yield vendor
+
+
+def rented(stack, cloud, key):
+    stack.secret(key, massed_compute.TOKEN)
+    return dataclasses.replace(stack, env={"MASSED_COMPUTE_API_BASE_URL": cloud.url})
+
+
+def test_a_rented_vm_serves_comes_back_and_never_outlasts_destroy(lab, cloud):
+    stack = rented(lab.stack("rented"), cloud, "massedComputeToken")
+    up = stack.up()
+    assert models(lab["rented"], 8000) == [TINYLLAMA]
+    assert stack.outputs()["hourlyPrice"] == 2.73
+    assert massed_compute.PASSWORD not in up.output + json.dumps(stack.export())
+
+    lab["rented"].remove()
+    cloud.vms.clear()
+    stack.up("--refresh")
+    assert chat(lab["rented"], 8000)
+
+    lab["rented"].ssh("rm /home/Ubuntu/.ssh/authorized_keys")
+    stack.destroy()
+    assert (cloud.billing, cloud.keys) == ([], [])
+
+
+def test_a_users_own_program_takes_an_address_that_is_unknown_at_preview(lab, cloud, tmp_path):
+    shutil.copy(CHECKOUT / "examples/library/__main__.py", tmp_path)
+    (tmp_path / "Pulumi.yaml").write_text((CHECKOUT / "Pulumi.yaml").read_text())
+    (tmp_path / ".venv").symlink_to(sys.prefix)
+    stack = rented(new_stack(lab, "own", tmp_path), cloud, "token")
+    assert stack.preview(offline=True).changes["qwen-activate"] == "create"
+    stack.up()
+    assert models(lab["rented"], 8000) == ["nvidia/Qwen3-8B-FP8"]
+    assert stack.outputs()["tunnel"].endswith(f"Ubuntu@{lab['rented'].address}")
+    stack.destroy()
+    assert cloud.billing == []
