@@ -1,6 +1,5 @@
 """A GPU machine that can be reached over SSH."""
 
-import base64
 import dataclasses
 from collections.abc import Mapping
 from typing import Any
@@ -17,15 +16,9 @@ from .node import spec
 from .node.errors import Failure
 from .providers.drift import DriftProvider
 from .providers.identity import IdentityProvider
+from .providers.install import InstallProvider
 from .settings import gpu_named
 from .step import Cleanup, Dynamic, Step, stack_name
-
-# Runs as the login user, before there is a `node` to run.
-BOOTSTRAP = (
-    "import base64,json,sys,tempfile;d=json.load(sys.stdin);f=tempfile.NamedTemporaryFile();"
-    'f.write(base64.b64decode(d["code"]));f.flush();sys.path.insert(0,f.name);'
-    "from node import install;install.as_user(f.name,d)"
-)
 
 
 class _Identity(dynamic.Resource, module="trtllm", name="Identity"):
@@ -34,6 +27,10 @@ class _Identity(dynamic.Resource, module="trtllm", name="Identity"):
 
 class _Drift(Dynamic, module="trtllm", name="Drift"):
     serial: pulumi.Output[str]
+
+
+class _Install(Dynamic, module="trtllm", name="Install"):
+    pass
 
 
 class GpuHost(pulumi.ComponentResource):
@@ -100,19 +97,14 @@ class GpuHost(pulumi.ComponentResource):
         # Changes when the host has drifted or is another machine, and then every step runs again.
         self.epoch = _Drift(DriftProvider(), f"{name}-drift", self, {"serial": None}, child).serial
 
-        document = dataclasses.asdict(spec.Install(stack_name(), name, docker_group))
-        document["code"] = base64.b64encode(node.archive()).decode()
-        # Secret even with no password, which keeps the code out of the preview.
-        request = pulumi.Output.secret(document | {"password": _text(sudo_password)})
-        self.installed = Step(
-            f"{name}-install",
-            self,
-            "install",
-            request,
-            parent=self,
-            waits_for=[self.cleanup],
-            program=["python3", "-Ic", BOOTSTRAP],
-        )
+        install = {
+            "request": dataclasses.asdict(spec.Install(stack_name(), name, docker_group)),
+            "password": _secret(sudo_password),
+            "version": node.version(),
+            "epoch": self.epoch,
+        }
+        after = pulumi.ResourceOptions(parent=self, depends_on=[self.cleanup])
+        self.installed = _Install(InstallProvider(), f"{name}-install", self, install, after)
 
         if gpu := gpu_named(needs.gpu):
             needs = dataclasses.replace(needs, gpu_pattern=gpu.match)

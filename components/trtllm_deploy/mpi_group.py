@@ -18,6 +18,7 @@ from .step import Cleanup, Step, combine, plainly, require, stamp
 
 class _Wiring(dynamic.Resource, module="trtllm", name="Wiring"):
     layout: pulumi.Output[str]
+    epoch: pulumi.Output[str]
 
 
 class MpiGroup(pulumi.ComponentResource):
@@ -47,32 +48,27 @@ class MpiGroup(pulumi.ComponentResource):
             Cleanup(f"{name}-cleanup-{h.name}", h, "group", name, parent=self, intent=intent)
             for h in hosts
         ]
-        self.epoch = stamp(*(each.serial for each in cleanups), *(host.epoch for host in hosts))
-        step = functools.partial(Step, parent=self, after=[self.epoch])
-
         props = {
             "hosts": [{"login": h.stored_login, "credentials": h.credentials} for h in hosts],
             "wanted": spec.encode(wanted),
-            "epoch": self.epoch,
+            "epoch": stamp(*(each.serial for each in cleanups), *(host.epoch for host in hosts)),
             "layout": None,
         }
-        child = pulumi.ResourceOptions(parent=self, depends_on=[h.installed for h in hosts])
-        layout = _Wiring(WiringProvider(), f"{name}-wiring", props, child).layout.apply(self._read)
-        self.members = layout.members
-        keygen = step(f"{name}-keygen", head, "keygen", waits_for=[head.installed])
-        keys = keygen.result.apply(lambda result: spec.Keys(**result))
+        child = pulumi.ResourceOptions(parent=self, depends_on=[h.checked for h in hosts])
+        wiring = _Wiring(WiringProvider(), f"{name}-wiring", props, child)
+        layout = wiring.layout.apply(self._read)
+        # By way of one resource, or each later step would depend on every host.
+        self.members, self.epoch = layout.members, wiring.epoch
 
-        checked = [host.checked for host in hosts]
+        step = functools.partial(Step, parent=self, after=[self.epoch])
+        keygen = step(
+            f"{name}-keygen", head, "keygen", waits_for=[head.installed], after=[cleanups[0].serial]
+        )
+        keys = keygen.result.apply(lambda result: spec.Keys(**result))
+        requests = [combine(Layout.join, layout, name, h.name, keys) for h in hosts]
         joins = [
-            step(
-                f"{name}-join-{h.name}",
-                h,
-                "join",
-                combine(Layout.join, layout, name, h.name, keys),
-                waits_for=checked,
-                job="join",
-            )
-            for h in hosts
+            step(f"{name}-join-{h.name}", h, "join", request, job="join")
+            for h, request in zip(hosts, requests, strict=True)
         ]
         linking = self.members.apply(
             lambda members: spec.Link(members, "link" not in head.needs.skip)

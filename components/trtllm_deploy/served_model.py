@@ -82,8 +82,8 @@ class ServedModel(pulumi.ComponentResource):
         draft = None
         if draft_source := server_plan.draft_source(speculative, options):
             draft, more = self._bring("draft", draft_source, main)  # one at a time on the uplink
-            sent += more
-        identity, staged = self._stage(main, draft, serve, is_open=is_open, waits_for=sent)
+            sent = [own + also for own, also in zip(sent, more, strict=True)]
+        identity, staged = self._stage(main, draft, serve, is_open=is_open, sent=sent)
 
         merged = server_plan.engine_options(speculative, options)
         server = server_plan.server(
@@ -124,8 +124,8 @@ class ServedModel(pulumi.ComponentResource):
 
     def _bring(
         self, role: str, source: spec.Source, turn: pulumi.Input[object]
-    ) -> tuple[pulumi.Output[spec.Weights], list[Step]]:
-        """Gets a model onto every host, starting once `turn` is known."""
+    ) -> tuple[pulumi.Output[spec.Weights], list[list[Step]]]:
+        """Gets a model once `turn` is known, and returns each host's steps that copy it."""
         container, head = self._container, self._head
         request = combine(
             lambda hub, peers, _: spec.Fetch(
@@ -145,16 +145,11 @@ class ServedModel(pulumi.ComponentResource):
             job=f"fetch-{role}",
         )
         weights = fetch.result.apply(lambda result: spec.decode(spec.Weights, result))
-        sent = [
-            step(
-                f"{self._prefix}-send-{role}-{host.name}",
-                head,
-                "send-weights",
-                combine(spec.Send, weights, container.peers[index]),
-                job=f"send-{role}-{index}",
-            )
-            for index, host in enumerate([] if source.is_folder else container.hosts[1:])
-        ]
+        sent: list[list[Step]] = [[] for _ in container.hosts]
+        for index, host in enumerate([] if source.is_folder else container.hosts[1:]):
+            name, job = f"{self._prefix}-send-{role}-{host.name}", f"send-{role}-{index}"
+            copy = combine(spec.Send, weights, container.peers[index])
+            sent[index + 1].append(step(name, head, "send-weights", copy, job=job))
         return weights, sent
 
     def _stage(
@@ -164,7 +159,7 @@ class ServedModel(pulumi.ComponentResource):
         serve: Serve,
         *,
         is_open: bool,
-        waits_for: list[Step],
+        sent: list[list[Step]],
     ) -> tuple[pulumi.Output[str], list[Step]]:
         """Files the container's description on every host, and returns its id."""
         container = self._container
@@ -181,11 +176,15 @@ class ServedModel(pulumi.ComponentResource):
             lambda f, m, d: wanted(f, model=m, draft=d), container.fingerprint, main, draft
         )
         planned = combine(container_plan.containers, known, container.members)
-        step = functools.partial(
-            Step, parent=self, waits_for=[*container.on_all, *waits_for], after=[container.epoch]
-        )
+        step = functools.partial(Step, parent=self, after=[container.epoch])
         return planned.apply(lambda each: each[0].id), [
-            step(f"{self._prefix}-stage-{host.name}", host, "stage", planned[index])
+            step(
+                f"{self._prefix}-stage-{host.name}",
+                host,
+                "stage",
+                planned[index],
+                waits_for=sent[index],
+            )
             for index, host in enumerate(container.hosts)
         ]
 
@@ -202,8 +201,9 @@ class ServedModel(pulumi.ComponentResource):
         limited = spec.Limits(**limits.model_dump())
         request = {"owner": name, "server": server, "limits": limited, "running": running}
         intent = stamp(request, container)
+        earlier = [*self._container.on_all, *waits_for]
         cleanup = Cleanup(
-            f"{name}-cleanup", head, "model", name, parent=self, intent=intent, waits_for=waits_for
+            f"{name}-cleanup", head, "model", name, parent=self, intent=intent, waits_for=earlier
         )
         return Step(
             f"{name}-activate",

@@ -69,11 +69,10 @@ class Step(remote.Command):
         after: Sequence[pulumi.Input[Any]] = (),
         job: str | None = None,
         fields: Mapping[str, pulumi.Input[str]] | None = None,
-        program: Sequence[str] = (),
     ) -> None:
         def command_line(options: Mapping[str, str]) -> str:
             flags = [each for key, value in options.items() for each in (f"--{key}", value)]
-            return shlex.join([*(program or node.command(verb)), *flags])
+            return shlex.join(node.command(verb, *flags))
 
         options = {
             **({"job": job} if job else {}),

@@ -20,7 +20,8 @@ def host(name):
         f"{name}-identity": f"{DYNAMIC}Identity",
         f"{name}-cleanup": f"{DYNAMIC}Cleanup",
         f"{name}-drift": f"{DYNAMIC}Drift",
-        **commands(f"{name}-install {name}-preflight model-stage-{name}"),
+        f"{name}-install": f"{DYNAMIC}Install",
+        **commands(f"{name}-preflight model-stage-{name}"),
     }
 
 
@@ -56,6 +57,7 @@ PROVIDERS = {
     "h100-identity": "identity.IdentityProvider",
     "h100-cleanup": "cleanup.CleanupProvider",
     "h100-drift": "drift.DriftProvider",
+    "h100-install": "install.InstallProvider",
     "h100-lease": "massed_compute.LeaseProvider",
     "h100-instance": "massed_compute.InstanceProvider",
     "h100-boot": "massed_compute.BootProvider",

@@ -24,17 +24,27 @@ sys.exit(main.main())
 
 
 @functools.cache
-def archive() -> bytes:
-    """The zipapp: with no dates in it, so that a teammate sees no change."""
+def _sources() -> list[tuple[str, str]]:
     source = Path(spec.__file__).parent
     files = {
         f"node/{each.relative_to(source).as_posix()}": each.read_text("utf-8")
         for each in source.rglob("*.py")
     }
+    return sorted((files | {"__main__.py": MAIN}).items())
+
+
+@functools.cache
+def version() -> str:
+    return spec.digest(_sources())
+
+
+@functools.cache
+def archive() -> bytes:
+    """The zipapp: with no dates in it, so that the same code is the same file."""
     buffer = io.BytesIO()
     buffer.write(b"#!/usr/bin/env -S python3 -IS\n")
     with zipfile.ZipFile(buffer, "w") as zipped:
-        for name, text in sorted((files | {"__main__.py": MAIN}).items()):
+        for name, text in _sources():
             zipped.writestr(zipfile.ZipInfo(name), text, zipfile.ZIP_DEFLATED)
     return buffer.getvalue()
 
