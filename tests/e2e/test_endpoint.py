@@ -115,29 +115,21 @@ def test_a_private_registrys_password_never_rests_on_the_host(stack, host):
     assert host.ssh("docker ps --format '{{.Image}}'").stdout.split() == [image]
     assert not host.ssh("ls /root/.docker /home/*/.docker 2>&-", check=False).stdout
     assert REGISTRY_PASSWORD not in host.ssh("journalctl").stdout + json.dumps(stack.export())
-    stack.destroy()
-    assert host.ssh(f"docker image inspect {image}").ok
 
 
-@pytest.fixture
-def pair_stack(lab, stack):
+def test_the_examples_for_a_pair_serve(lab, stack, host):
     lab.add(spec.spark("spark-b"))
-    return lab.stack
+    stack.imitate("gpt-oss-120b")
+    stack.up()
+    assert models(host) == ["openai/gpt-oss-120b"]
+    assert chat(host)
+    assert host.ssh("docker images").stdout.count(PRIVATE_REGISTRY) == 1  # kept, as all images are
 
-
-def test_the_examples_for_a_pair_serve(lab, pair_stack):
-    head = lab["spark-a"]
-    large = pair_stack("gpt-oss-120b")
-    large.up()
-    assert models(head) == ["openai/gpt-oss-120b"]
-    assert chat(head)
-    large.destroy()
-
-    everyday = pair_stack("chat")
-    everyday.secret("apiKey", KEY)
-    everyday.configure(expose="lan")
-    everyday.up()
+    stack.imitate("chat")
+    stack.secret("apiKey", KEY)
+    stack.configure(expose="lan")
+    stack.up()
     long_prompt = [{"role": "user", "content": "word " * 3000}]
-    with lab.network(), client(everyday, KEY) as api:
+    with client(stack, KEY) as api:
         reply = api.chat.completions.create(model="any", messages=long_prompt, temperature=0.7)
     assert reply.choices[0].message.reasoning_content

@@ -94,28 +94,16 @@ def test_a_silent_start_gets_the_phase_the_ranks_and_the_memory_but_no_guess(spa
     assert "Cause:" not in said
 
 
-@pytest.mark.parametrize(
-    ("line", "remedy"),
-    [
-        ("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 3.00 GiB", "kvCache"),
-        (
-            "NCCL WARN Call to ibv_reg_mr_iova2 failed with error Cannot allocate memory",
-            "kho=off",
-        ),
-        (
-            "ptxas fatal   : Value 'sm_121a' is not defined for option 'gpu-name'",
-            "TRITON_PTXAS_PATH",
-        ),
-    ],
-)
-def test_a_known_line_from_the_worker_gets_its_remedy(spark, pair, line, remedy):
+def test_a_known_line_from_the_worker_gets_its_remedy(spark, pair):
+    """test_diagnosis.py has the table of all lines."""
+    line = "NCCL WARN Call to ibv_reg_mr_iova2 failed with error Cannot allocate memory"
     pair[1].fault("fail-start", line)
-    assert remedy in failure(spark).partition("Remedy:")[2]
+    assert "kho=off" in failure(spark).partition("Remedy:")[2]
 
 
 def test_a_worker_that_fails_and_hangs_does_not_cost_the_whole_silence_limit(spark, pair):
     pair[1].fault("worker-error", "CUDA out of memory. Tried to allocate 1.00 GiB")
-    assert "Remedy:" in failure(spark)
+    assert "kvCacheFraction" in failure(spark).partition("Remedy:")[2]
 
 
 def test_an_option_that_the_engine_rejects_is_quoted(spark, pair):

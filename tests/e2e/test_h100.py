@@ -1,5 +1,6 @@
 """The shipped h100 stack, and what settings alone can make of it. The tests run in order."""
 
+import dataclasses
 import json
 import shutil
 
@@ -8,7 +9,7 @@ import pytest
 from lab import guides, hub, spec
 from lab.observe import CACHE, TINYLLAMA, chat, inspect, models, recovers
 from lab.snapshot import snapshot
-from lab.system import CHECKOUT
+from lab.system import CHECKOUT, wait_until
 
 AWKWARD = "two words, \"double\" 'single' $HOME %n `id` \\ \nsecond line"
 
@@ -26,15 +27,6 @@ def before(host):
 @pytest.fixture(scope="module")
 def stack(lab, before):
     return lab.stack("h100")
-
-
-def use_example(stack, name):
-    """Takes an example's settings, and keeps the stack's secrets."""
-    secrets = {key: value for key, value in stack.settings().items() if key == "hfToken"}
-    salt = stack.file.read_text().partition("encryptionsalt:")[2].splitlines()[0]
-    shutil.copy(CHECKOUT / f"examples/Pulumi.{name}.yaml", stack.file)
-    stack.file.write_text(f"{stack.file.read_text()}\nencryptionsalt:{salt}\n")
-    stack.configure(**secrets)
 
 
 def test_preview_needs_no_network(stack):
@@ -59,6 +51,17 @@ def test_the_unit_behaves_as_in_the_guide(host):
 
 def test_a_second_up_changes_nothing(stack):
     assert stack.up().changes == {}
+
+
+def test_a_new_version_of_node_restarts_nothing(stack, host, tmp_path):
+    package = shutil.copytree(CHECKOUT / "components/trtllm_deploy", tmp_path / "trtllm_deploy")
+    (package / "node/newer.py").write_text("")
+    starts, node = len(host.starts()), host.path("/usr/local/lib/trtllm-deploy/node")
+    installed = node.readlink()
+    newer = dataclasses.replace(stack, env={"PYTHONPATH": str(tmp_path)})
+    assert newer.up().changes == {"h100-install": "update"}
+    assert node.readlink() != installed
+    assert len(host.starts()) == starts
 
 
 def test_a_changed_option_restarts_once_and_downloads_nothing(lab, stack, host):
@@ -93,7 +96,7 @@ def test_revision_mounts_flags_and_variables_arrive_as_typed(stack, host):
 
 
 def test_a_gated_model_needs_the_token_and_says_so(stack, host):
-    use_example(stack, "llama-fp8")
+    stack.imitate("llama-fp8")
     assert "hfToken" in stack.up(check=False).errors[0]
     assert chat(host, 8001)
     stack.secret("hfToken", f"{hub.TOKEN}\n")
@@ -102,9 +105,25 @@ def test_a_gated_model_needs_the_token_and_says_so(stack, host):
     assert hub.TOKEN not in json.dumps(inspect(host, "trtllm-openai"))
 
 
+def test_an_interrupted_download_resumes(lab, stack, host):
+    lab.internet.restart_hub(shard_bytes=32 << 20)
+    stack.imitate("qwen-fp8")
+    blobs = f"du -sbc {CACHE}/hub/*Qwen3-8B*/blobs | tail -1 | cut -f1"
+    downloaded = lab.internet.uplink_bytes()
+    lab.internet.throttle(100)
+    with stack.start_up() as up:
+        wait_until(lambda: int(host.ssh(blobs).stdout) > 40e6, "a part of the weights")
+        host.ssh("systemctl stop trtllm-deploy-fetch-model")
+        assert "Run `pulumi up` again" in up.stdout.read()
+    lab.internet.restore()
+    stack.up()
+    size = int(host.ssh(f"du -sbL {CACHE}/hub/*Qwen3-8B*/snapshots | cut -f1").stdout)
+    assert lab.internet.uplink_bytes() - downloaded < size + 30e6
+
+
 @pytest.mark.parametrize(("example", "ranks"), [("qwen-fp8", 1), ("h100-tp2", 2)])
 def test_the_examples_serve(stack, host, example, ranks):
-    use_example(stack, example)
+    stack.imitate(example)
     stack.up()
     assert models(host, 8000) == [stack.settings()["model"]]
     assert host.starts()[-1]["ranks"] == ranks

@@ -56,7 +56,7 @@ def test_init_writes_a_project_that_deploys(lab, source, tmp_path, package, temp
     project = tmp_path / "project"
     tools = project / ".venv/bin"
     run(sys.executable, "-m", "venv", tools.parent)
-    run(tools / "pip", "install", "--no-compile", package(source))
+    run(tools / "pip", "install", package(source))
     run(tools / "trtllm-deploy", "init", template, project)
     run(tools / "pip", "install", "--requirement", project / "requirements.txt")
     assert list(tools.parent.glob("lib/*/site-packages/trtllm_deploy/py.typed"))

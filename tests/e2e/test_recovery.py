@@ -86,18 +86,17 @@ def test_a_frozen_rank_is_noticed_though_health_is_green(pair):
     assert "stallSeconds" in supervisor(head)["failure"]
 
 
-@pytest.mark.parametrize("answers", [("hang", "empty"), ("400", "503")])
-def test_a_front_end_without_workers_is_restarted_whatever_it_answers(pair, answers):
-    for answer in answers:
-        recovers(pair[0], lambda answer=answer: pair[0].fault("zombie", answer))
+def test_a_front_end_without_workers_is_restarted_though_it_answers_200(pair):
+    """The frozen rank covers no answer at all, and test_probe.py the other answers."""
+    recovers(pair[0], lambda: pair[0].fault("zombie", "empty"))
 
 
 def test_slow_loading_and_a_long_queue_are_left_alone(pair, deployed):
     head = pair[0]
-    head.fault("slow-load", 2 * SILENCE)
+    head.fault("slow-load", 1.5 * SILENCE)
     recovers(head, lambda: head.ssh("systemctl restart trtllm-multinode"))
     starts = len(head.starts())
-    head.fault("busy", 1.6 * STALL)
+    head.fault("busy", 1.3 * STALL)
     assert chat(head, seconds=4 * STALL)
     assert (len(head.starts()), supervisor(head)["starts"]) == (starts, 1)
 

@@ -88,7 +88,8 @@ def test_a_changed_option_restarts_once_and_downloads_nothing(lab, spark):
     spark.configure(speculative=spark.settings()["speculative"] | {"draftLength": 4})
     diff = spark.preview("--diff", offline=True).stdout
     assert "~ max_draft_len : 3 => 4" in " ".join(diff.split())
-    assert spark.up().changes.keys() == {"model-cleanup", "model-activate", "model-ready"}
+    changed = spark.up().changes.keys() - {"default"}  # the provider, which is given the config
+    assert changed == {"model-cleanup", "model-activate", "model-ready"}
     assert [s["options"]["speculative_config"]["max_draft_len"] for s in head.starts()] == [3, 4]
     assert lab.internet.uplink_bytes() - downloaded < 10_000
     assert head.ssh("stat -c %y /run/systemd/network/*").stdout == applied
@@ -105,7 +106,7 @@ def test_the_command_reports_chats_and_tunes(lab, spark):
     assert command("chat", "Paris is great because").strip()
 
     written = spark.file.read_bytes()
-    assert "pulumi config set" in command("tune", "speculative.draftLength", "2", "4")
+    assert "pulumi config set" in command("tune", "speculative.draftLength", "2")
     assert spark.file.read_bytes() == written
     assert lab["spark-a"].starts()[-1]["options"]["speculative_config"]["max_draft_len"] == 4
     assert spark.preview().changes == {}

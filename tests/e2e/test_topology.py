@@ -13,10 +13,10 @@ IMAGE = "nvcr.io/nvidia/tensorrt-llm/release:1.3.0rc13"
 def before(lab):
     """The cable is in another port on each of the first two, and the logins differ."""
     lab.boot(
-        spec.spark("spark-a"),
+        spec.spark("spark-a", gpus=2),
         spec.spark("spark-b", cabled_port=0, login="second"),
         spec.spark("spark-c"),
-        spec.spark("spark-d"),
+        spec.spark("spark-d", gpus=2),
     )
     return {host.name: snapshot(host) for host in lab.hosts}
 
@@ -97,6 +97,7 @@ def test_one_becomes_two_with_a_new_image_fetched_while_the_old_model_serves(lab
     head = lab["spark-a"]
     hosts = [{"name": "spark-a"}, {"name": "spark-d"}]
     stack.configure(hosts=hosts, image=IMAGE, model=QWEN, speculative={"model": DRAFT})
+    stack.configure(gpu=None, gpusPerHost=2)
     served_meanwhile = []
     with stack.start_up() as up:
         for line in up.stdout:
@@ -106,6 +107,7 @@ def test_one_becomes_two_with_a_new_image_fetched_while_the_old_model_serves(lab
     assert served_meanwhile == ["nvidia/Qwen3-8B-FP8"]
     assert running(lab) == {"spark-a": HEAD, "spark-d": WORKER}
     assert (models(head), head.starts()[-1]["version"]) == ([QWEN], "1.3.0rc13")
+    assert head.starts()[-1]["ranks"] == 4
 
 
 def test_a_reinstalled_machine_stops_the_run_until_its_key_is_accepted(lab, stack):

@@ -76,6 +76,11 @@ class Stack:
         document["config"] = {key: value for key, value in merged.items() if value is not None}
         self.file.write_text(yaml.safe_dump(document, sort_keys=False))
 
+    def imitate(self, example: str) -> None:
+        """Take an example's settings in place of this stack's."""
+        theirs = Stack(example, self.user).settings()
+        self.configure(**dict.fromkeys(self.settings()) | theirs)
+
     def secret(self, key: str, value: str) -> None:
         self.pulumi("config", "set", "--secret", key, stdin=value)
 

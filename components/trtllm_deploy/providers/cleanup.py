@@ -65,7 +65,7 @@ def _leave_behind(old: Login, olds: Props, news: Props) -> None:
 def _clean(session: ssh.Session, claim: spec.Cleanup, *, again: bool = True) -> None:
     """Reads the ledger first: on a host that is not ours we may have no sudo."""
     found = session.run(
-        "sh", "-c", f"echo; ! test -e {paths.LEDGER} || cat {paths.LEDGER}", seconds=20
+        "sh", "-c", f"echo; ! test -e {paths.LEDGER} || cat {paths.LEDGER}", seconds=15
     )
     _, brace, text = found.stdout.partition("\n{")
     if not brace or not ledger.parse(brace + text).held_by(claim):
