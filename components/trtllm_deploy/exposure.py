@@ -31,7 +31,8 @@ class Open:
 def endpoint(expose: Lan | Open | None, engine_port: int, head: Login) -> str:
     scheme, address, port = "http", head.host.address if expose else "127.0.0.1", engine_port
     if isinstance(expose, Lan):
-        scheme, port = "https" if expose.gateway.tls else "http", plan.port(expose.gateway, port)
+        scheme = "https" if expose.gateway.tls else "http"
+        port = expose.gateway.port_beside(engine_port)
     return f"{scheme}://{Target(None, address, port)}/v1"
 
 
@@ -43,7 +44,7 @@ def tunnel(port: int, head: Login) -> str:
 def front(
     owner: str, lan: Lan, head: GpuHost, engine_port: int, *, parent: pulumi.Resource, after: Step
 ) -> Step:
-    gateway, port = lan.gateway, plan.port(lan.gateway, engine_port)
+    gateway, port = lan.gateway, lan.gateway.port_beside(engine_port)
 
     def describe(key: str, login: Login) -> spec.Gateway:
         names = list(dict.fromkeys([login.host.address, *gateway.names])) if gateway.tls else []

@@ -6,7 +6,7 @@ The rollback happens in here, so that Pulumi's state never claims a release that
 import time
 from typing import Any
 
-from . import engine, jobs, ledger, paths, peers, releases, spec, stage, system, systemd
+from . import jobs, ledger, paths, peers, releases, spec, stage, system, systemd
 from .errors import Failure
 
 WAIT_SECONDS = 120  # for peers and the port; the supervisor has the limits on loading
@@ -17,7 +17,7 @@ def activate(request: spec.Activate) -> dict[str, Any]:
     unit = container.name
     identity = releases.write(spec.Release(container.id, request.server))
     ledger.hold("model", request.owner)
-    for other in engine.NAMES:
+    for other in spec.NAMES:
         if other != unit and ledger.read().find("unit", other):
             systemd.uninstall(other)
     was_running, old_limits = systemd.is_enabled(unit), system.read(paths.LIMITS)

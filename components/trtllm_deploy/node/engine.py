@@ -10,8 +10,6 @@ from .checks import machine
 from .errors import Absent
 from .paths import Inside
 
-NAMES = (spec.SINGLE, spec.MULTI)
-
 
 def rdma_devices() -> list[str]:
     return (
@@ -46,7 +44,7 @@ def run_command(container: spec.Container, *options: str) -> list[str]:
 
 
 def _make_room(container: spec.Container) -> None:
-    docker.remove(*NAMES)
+    docker.remove(*spec.NAMES)
     if container.unified_memory:  # where the page cache takes from the GPU
         system.attempt("sync", seconds=300)
         Path("/proc/sys/vm/drop_caches").write_text("3\n")
@@ -69,7 +67,7 @@ def reset(request: str) -> None:
 
 def present() -> bool:
     """Fails unless this host could take a rank."""
-    if any(systemd.unit_file(name).exists() and systemd.is_active(name) for name in NAMES):
+    if any(systemd.unit_file(name).exists() and systemd.is_active(name) for name in spec.NAMES):
         raise Absent("It runs a model of its own.")
     docker.containers()
     return True
@@ -81,7 +79,7 @@ def has_rank() -> bool:
 
 def vacate() -> None:
     present()
-    docker.remove(*NAMES)
+    docker.remove(*spec.NAMES)
 
 
 def clear() -> None:
@@ -90,7 +88,7 @@ def clear() -> None:
     others = stage.load(releases.load(identity).container).peers if identity else []
     with contextlib.suppress(Absent):
         peers.together(
-            [lambda: docker.remove(*NAMES), lambda: peers.canvass(others, "vacate", seconds=8)]
+            [lambda: docker.remove(*spec.NAMES), lambda: peers.canvass(others, "vacate", seconds=8)]
         )
 
 

@@ -15,6 +15,7 @@ T = TypeVar("T")
 
 SINGLE = "trtllm-openai"
 MULTI = "trtllm-multinode"
+NAMES = (SINGLE, MULTI)  # of the unit, and of its container
 REHEARSAL = "trtllm-deploy-smoke"
 CHECKS = (
     *("gpu", "cuda", "toolkit", "memory", "fit", "disk", "cache", "port", "model", "image", "rdma"),

@@ -4,7 +4,7 @@ import os
 import time
 from typing import Any
 
-from . import docker, engine, ledger, releases, systemd
+from . import docker, ledger, releases, spec, systemd
 from .checks import machine
 from .errors import Failure
 
@@ -15,9 +15,7 @@ def status() -> dict[str, Any]:
     container, gpus, problems = None, [], []
     try:
         states = docker.containers()
-        container = next(
-            ({"name": n, "state": states[n]} for n in engine.NAMES if n in states), None
-        )
+        container = next(({"name": n, "state": states[n]} for n in spec.NAMES if n in states), None)
     except Failure as error:
         problems.append(str(error))
     try:

@@ -3,8 +3,6 @@
 import json
 from typing import Any
 
-from ..settings import Gateway
-
 ROUTES = [
     "/v1/models",
     "/v1/chat/completions",
@@ -12,10 +10,6 @@ ROUTES = [
     "/v1/responses",
     "/v1/responses/*",
 ]
-
-
-def port(gateway: Gateway, engine_port: int) -> int:
-    return gateway.port or engine_port + 1
 
 
 def config(*, port: int, engine_port: int, api_key: str, tls_names: list[str]) -> str:

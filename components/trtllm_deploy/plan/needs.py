@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from ..node import spec
 from ..settings import Settings
-from . import gateway, server
+from . import server
 
 HUB_VARIABLES = ("HF_ENDPOINT", "HTTPS_PROXY", "HTTP_PROXY", "NO_PROXY")
 
@@ -21,7 +21,7 @@ def hub_env(env: Mapping[str, str]) -> dict[str, str]:
 def needs(settings: Settings, *, head: bool, private_image: bool) -> spec.Needs:
     nodes, serve = len(settings.hosts), settings.serve
     draft = server.draft_source(settings.speculative, settings.options)
-    front = [gateway.port(settings.gateway, serve.port)] if settings.expose == "lan" else []
+    front = [settings.gateway.port_beside(serve.port)] if settings.expose == "lan" else []
     return spec.Needs(
         gpu=settings.gpu or "",
         gpus=serve.sized(nodes, settings.gpus_per_host).ranks // nodes,

@@ -158,7 +158,7 @@ def _check_exposure(settings: Settings, secrets: Collection[str]) -> Findings:
             found.errors.append(
                 "apiKey: expose: lan needs it; run `pulumi config set --secret apiKey`"
             )
-        if (settings.gateway.port or settings.serve.port + 1) in (settings.serve.port, 65536):
+        if settings.gateway.port_beside(settings.serve.port) in (settings.serve.port, 65536):
             found.errors.append("gateway.port: set a port other than serve.port")
     elif settings.gateway.tls or settings.gateway.port or settings.gateway.names:
         found.warnings.append("gateway: has no effect without expose: lan; set that, or remove it")

@@ -80,6 +80,9 @@ class Gateway(Model):
     )
     image: Image = Field(default="caddy:2.10.2", description="Its pinned image.")
 
+    def port_beside(self, engine_port: int) -> int:
+        return self.port or engine_port + 1
+
 
 class Limits(Model):
     """When the supervisor restarts a server, and when it gives up."""

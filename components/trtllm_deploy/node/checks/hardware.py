@@ -73,7 +73,7 @@ def memory(
     others = [(name, each.memory) for name, each in named if name]
     total, free_now = _capacity(gpus)
     free = total - sum(size for _, size in others)
-    if not any(each.running and each.name in tenants.NAMES for each in containers):
+    if not any(each.running and each.name in spec.NAMES for each in containers):
         free = min(free, free_now)  # else it counts the model that is about to stop
     users = ", ".join(f"{name} with {system.gigabytes(size)}" for name, size in others[:5])
     if wanted > free:

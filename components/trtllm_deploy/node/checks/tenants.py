@@ -8,8 +8,6 @@ from .. import docker, ledger, spec, system, systemd
 from . import machine
 from .finding import ALWAYS, Finding
 
-NAMES = (spec.SINGLE, spec.MULTI)
-
 
 @dataclass(frozen=True)
 class Container:
@@ -22,7 +20,7 @@ class Container:
     @property
     def leaves(self) -> bool:
         """Ours makes way for its successor, and a hand-made namesake is a finding of its own."""
-        return self.ours or self.name in NAMES
+        return self.ours or self.name in spec.NAMES
 
     def publishes(self, port: int) -> bool:
         ranges = re.findall(r":(\d+)(?:-(\d+))?->[\d-]+/tcp", self.published)
@@ -83,7 +81,7 @@ def in_the_way(wanted: list[int], bound: list[Listener], present: list[Container
 
 def _hand_made(present: list[Container]) -> Iterator[Finding]:
     record = ledger.peek()
-    for name in NAMES:
+    for name in spec.NAMES:
         file, commands = systemd.unit_file(name), []
         if not (record and record.find("unit", name)):
             if file.exists():
