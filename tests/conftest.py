@@ -1,5 +1,10 @@
-"""Fixtures for the tests that need lab hosts. Each such test must pass alone and in any order."""
+"""Fixtures for the tests that need lab hosts.
 
+Each file of such tests is a journey: it boots its hosts once, and its tests run in order, each
+going on from what the last one left. A journey passes alone, and beside any other.
+"""
+
+import functools
 import os
 
 import pytest
@@ -8,9 +13,6 @@ from lab import deployed, saved
 from lab.core import Lab, exclusive
 from lab.prepare import obstacle, prepare
 
-FAILED = pytest.StashKey[bool]()
-SHARED = ("share", "shared_spark", "shared_h100")
-
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "lab: needs lab hosts, and so Linux and root")
@@ -18,18 +20,13 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    """Puts the journeys first, the longest at the front, so that the workers end together."""
+    lengths = {}
     for item in items:
         if "lab" in item.fixturenames:
             item.add_marker("lab")
-    # Tests that can share a deployment run one after another, so that it is booted once.
-    items.sort(key=lambda item: [name in item.fixturenames for name in SHARED])
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item):
-    report = yield
-    item.stash[FAILED] = report.failed
-    return report
+            lengths[item.path] = item.path.stat().st_size
+    items.sort(key=lambda item: -lengths.get(item.path, 0))
 
 
 @pytest.fixture(scope="session")
@@ -56,53 +53,28 @@ def lab(lab_builds):
             lab.down()
 
 
-@pytest.fixture
-def new_spark(lab):
-    """The shipped stack before its first `up`, and a pair with no image or weights."""
-    return deployed.begin(lab, "spark")
+@pytest.fixture(scope="module")
+def journey(lab):
+    """Boots a journey's hosts with `start(lab, name)` when its first test asks for them."""
+    return functools.cache(lambda start, name: start(lab, name))
 
 
 @pytest.fixture
-def new_h100(lab):
-    """The shipped stack before its first `up`, and a host with no image or weights."""
-    return deployed.begin(lab, "h100")
+def new_spark(lab, journey):
+    """The shipped stack on a pair that began the journey with no image or weights."""
+    with deployed.mended(lab):
+        yield journey(deployed.begin, "spark")
 
 
 @pytest.fixture
-def serving_spark(lab):
-    """The shipped stack, serving on a pair that is this test's alone."""
-    return deployed.fresh(lab, "spark")
+def spark(lab, journey):
+    """The shipped stack on a pair that began the journey serving it."""
+    with deployed.mended(lab):
+        yield journey(deployed.fresh, "spark")
 
 
 @pytest.fixture
-def serving_h100(lab):
-    """The shipped stack, serving on a host that is this test's alone."""
-    return deployed.fresh(lab, "h100")
-
-
-@pytest.fixture
-def share(lab, request):
-    """Gives a serving stack that the next test reuses, unless this one fails or leaves it down.
-
-    The test may read, inject faults and reboot. If it changes the settings or the disks, it has to
-    end with an `up` that puts them back.
-    """
-
-    def borrow(name, **settings):
-        borrowed = deployed.borrow(lab, name, **settings)
-        request.addfinalizer(
-            lambda: request.node.stash[FAILED] or deployed.give_back(lab, borrowed, **settings)
-        )
-        return borrowed
-
-    return borrow
-
-
-@pytest.fixture
-def shared_spark(share):
-    return share("spark")
-
-
-@pytest.fixture
-def shared_h100(share):
-    return share("h100")
+def h100(lab, journey):
+    """The shipped stack on a host that began the journey serving it."""
+    with deployed.mended(lab):
+        yield journey(deployed.fresh, "h100")

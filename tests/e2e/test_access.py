@@ -10,20 +10,24 @@ from pathlib import Path
 import pytest
 
 from lab import deployed, hub, spec
-from lab.observe import chat
+from lab.deployed import logs_in_without_a_restart
 from lab.snapshot import snapshot
 from lab.system import NAME, run, wait_until, write
 
 PASSWORDS = {"h100": 'it\'s a "canary" $PASS %s', "gate": "another canary"}
+
+
 PASSPHRASE = "canary passphrase"
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def guarded(lab):
     """A new host that wants a sudo password, is unknown to known_hosts and is behind a jump."""
     hosts = (spec.h100(name, sudo_password=each) for name, each in PASSWORDS.items())
     stack, host = deployed.begin(lab, "h100", *hosts).stack, lab["h100"]
-    put_behind_the_gate(lab, host)
+    host.ssh("echo Port 2222 >/etc/ssh/sshd_config.d/port.conf; systemctl restart ssh")
+    host.fault("behind-jump")
+    lab.user.alias(host, Port=2222, ProxyJump="gate")
     host.ssh("sed -i '1i echo Welcome' /home/Ubuntu/.bashrc")
     lab.user.known_hosts.write_text("")
     return stack, host
@@ -40,12 +44,6 @@ def ssh_agent(lab):
             process.terminate()
 
 
-def put_behind_the_gate(lab, host):
-    host.ssh("echo Port 2222 >/etc/ssh/sshd_config.d/port.conf; systemctl restart ssh")
-    host.fault("behind-jump")
-    lab.user.alias(host, Port=2222, ProxyJump="gate")
-
-
 def keygen(lab, name, *options):
     key = lab.user.home / name
     run("ssh-keygen", "-q", "-f", key, *(options or ("-t", "ed25519", "-N", "")))
@@ -59,13 +57,6 @@ def encrypted_key(lab):
         host.authorize(key.with_suffix(".pub").read_text())
     lab.user.key.unlink()
     return key
-
-
-def logs_in_without_a_restart(stack, host):
-    """Makes a Command log in, which an `up` with nothing to do would not."""
-    starts = len(host.starts())
-    stack.configure(stallSeconds=int(stack.settings().get("stallSeconds", 100)) + 1)
-    return stack.up().changes["model-activate"] == "update" and len(host.starts()) == starts
 
 
 @contextlib.contextmanager
@@ -139,11 +130,9 @@ def test_no_secret_shows_anywhere_on_failure_or_success(lab, guarded):
     )
 
 
-def test_an_encrypted_key_works_through_a_jump_from_an_agent_that_has_many(lab, serving_h100):
-    stack, host = serving_h100.stack, serving_h100.head
-    (gate,) = lab.add(spec.h100("gate"))
-    put_behind_the_gate(lab, host)
-    key = encrypted_key(lab)
+def test_an_encrypted_key_works_through_a_jump_from_an_agent_that_has_many(lab, guarded):
+    (stack, host), gate, key = guarded, lab["gate"], lab.user.home / "ci"
+    stack.configure(sshPrivateKey=None, sshKeyPassphrase=None)
     lab.user.alias(host, Port=2222, ProxyJump="gate", IdentityFile=key)
     lab.user.alias(gate, IdentityFile=key)
     assert f"ssh-add {key}" in stack.failed_up()
@@ -157,29 +146,9 @@ def test_an_encrypted_key_works_through_a_jump_from_an_agent_that_has_many(lab, 
         assert logs_in_without_a_restart(dataclasses.replace(stack, env=agent), host)
 
 
-def test_a_second_stack_is_refused_and_its_destroy_is_harmless(lab, shared_h100):
-    other = lab.stack("qwen-fp8")
-    message = other.failed_up()
-    assert "trtllm/h100 holds this host" in message
-    assert "node uninstall" in message
-    other.destroy("--remove")
-    assert chat(shared_h100.head, 8000)
-
-
-def test_a_teammate_previews_updates_without_a_restart_and_destroys(lab, serving_h100):
-    theirs, host = dataclasses.replace(serving_h100.stack, user=lab.teammate()), serving_h100.head
-    assert theirs.preview(offline=True).changes == {}
-    assert logs_in_without_a_restart(theirs, host)
-    assert "ssh-ed25519" not in theirs.file.read_text()
-    theirs.destroy()
-    assert [each for each in serving_h100.left_behind(host) if "authorized_keys" not in each] == []
-
-
 def test_a_silent_host_behind_a_jump_does_not_hold_destroy_up(guarded):
     stack, host = guarded
-    stack.secret("sudoPassword", PASSWORDS["h100"])
-    host.fault("driver-mismatch")  # ends the first `up` early, once the host is in the state
-    assert "skipChecks: gpu" in stack.failed_up()
+    run("ssh-keygen", "-p", "-P", PASSPHRASE, "-N", "", "-f", stack.user.home / "ci")
     host.fault("silent")
     started = time.monotonic()
     destroy = stack.destroy(check=False)

@@ -1,5 +1,6 @@
-"""The endpoint on the LAN, a private registry, and the examples for a pair."""
+"""One model on the LAN: its gateway through good and bad changes, and a teammate's destroy."""
 
+import dataclasses
 import json
 import ssl
 
@@ -7,11 +8,17 @@ import httpx
 import openai
 import pytest
 
-from lab.internet import PRIVATE_REGISTRY, REGISTRY_PASSWORD, REGISTRY_USER, REPOSITORY
-from lab.observe import TINYLLAMA, chat, containers, models, recovers
+from lab import team
+from lab.deployed import logs_in_without_a_restart
+from lab.observe import (
+    TINYLLAMA,
+    chat,
+    containers,
+    recovers,
+)
 from lab.system import wait_until
 
-KEY, NEW_KEY = "first-key-0123456789", "second-key-0123456789"
+KEY, NEW_KEY = team.KEY, "second-key-0123456789"
 HELLO = {"model": TINYLLAMA, "messages": [{"role": "user", "content": "Paris is great because"}]}
 
 
@@ -21,10 +28,13 @@ def client(outputs, key):
     return openai.OpenAI(base_url=outputs["endpoint"], api_key=key, max_retries=0, http_client=http)
 
 
-def test_the_gateway_passes_only_inference_with_the_key_and_changes_without_a_reload(
-    lab, serving_h100
-):
-    stack, host = serving_h100.stack, serving_h100.head
+def answers(lab, url, key=KEY):
+    with lab.network(), team.client(url, key) as api:
+        return api.chat.completions.create(model="any", messages=team.HELLO, max_tokens=4).choices
+
+
+def test_the_gateway_passes_only_inference_with_the_key_and_changes_without_a_reload(lab, h100):
+    stack, host = h100.stack, h100.head
     stack.secret("apiKey", KEY)
     stack.configure(expose="lan")
     stack.up()
@@ -67,36 +77,43 @@ def test_the_gateway_passes_only_inference_with_the_key_and_changes_without_a_re
         assert [each.id for each in client(outputs, "none").models.list()] == [TINYLLAMA]
 
 
-def test_a_private_registrys_password_is_never_stored_on_the_host(serving_h100):
-    stack, host = serving_h100.stack, serving_h100.head
-    shipped, image = stack.settings()["image"], f"{PRIVATE_REGISTRY}/{REPOSITORY}:1.3.0rc12"
-    stack.secret("registryPassword", REGISTRY_PASSWORD)
-    stack.configure(image=image, registryUsername=REGISTRY_USER)
-    assert stack.preview(offline=True).changes["trtllm-image"] == "create"
+def test_a_failed_change_is_rolled_back_and_the_engine_can_take_its_port(lab, h100):
+    stack, host = h100.stack, h100.head
+    stack.secret("apiKey-ann", KEY)
+    stack.configure(expose="lan", apiKey=None)
     stack.up()
-    assert host.ssh("docker ps --format '{{.Image}}'").stdout.split() == [image]
-    assert not host.ssh("ls /root/.docker /home/*/.docker 2>&-", check=False).stdout
-    assert REGISTRY_PASSWORD not in host.ssh("journalctl").stdout + json.dumps(stack.export())
+    url = stack.outputs()["endpoint"]
+    assert url.endswith(":8001/v1")
 
-    stack.destroy()
-    kept = host.ssh("docker images --format '{{.Repository}}:{{.Tag}}'").stdout.split()
-    assert sorted(kept) == [shipped, image]
+    stack.secret("apiKey-ann", "a-key-that-never-takes-effect")
+    stack.configure(gateway={"image": stack.settings()["image"]})  # it has no HAProxy in it
+    with lab.network(), team.steady_load(url, "any") as tally:
+        assert "previous gateway is still serving" in stack.failed_up()
+    assert tally.answered and not tally.failures, str(tally)
+    assert containers(host) == ["trtllm-gateway", "trtllm-openai"]
 
+    stack.secret("apiKey-ann", KEY)
+    serve = stack.settings().get("serve", {}) | {"port": 8001}
+    stack.configure(gateway=None, serve=serve | {"kvCacheFraction": 0.00001})
+    assert "previous release was restored" in stack.failed_up()
+    assert answers(lab, url)
 
-def test_the_examples_for_a_pair_serve(lab, serving_spark):
-    stack, head = serving_spark.stack, serving_spark.head
-    stack.imitate("chat")
-    stack.secret("apiKey", KEY)
-    stack.configure(expose="lan")
+    stack.configure(serve=serve)
     stack.up()
-    outputs, long_prompt = stack.outputs(), [{"role": "user", "content": "word " * 3000}]
-    with lab.network(), client(outputs, KEY) as api:
-        reply = api.chat.completions.create(
-            model=outputs["model"], messages=long_prompt, temperature=0.7
-        )
-    assert reply.choices[0].message.reasoning_content
+    assert answers(lab, url.replace(":8001", ":8002"))
+    assert chat(host, 8001)
 
-    stack.imitate("gpt-oss-120b")
-    stack.up()
-    assert models(head) == ["openai/gpt-oss-120b"]
-    assert chat(head)
+
+def test_a_teammate_renames_previews_updates_without_a_restart_and_destroys(lab, h100):
+    h100.stack.pulumi("stack", "rename", "production")
+    theirs, host = (
+        dataclasses.replace(h100.stack, name="production", user=lab.teammate()),
+        h100.head,
+    )
+    assert "model-activate" not in theirs.up().changes
+    assert "trtllm/production@" in host.path("/etc/trtllm-deploy/ledger.json").read_text()
+    assert theirs.preview(offline=True).changes == {}
+    assert logs_in_without_a_restart(theirs, host)
+    assert "ssh-ed25519" not in theirs.file.read_text()
+    theirs.destroy()
+    assert [each for each in h100.left_behind(host) if "authorized_keys" not in each] == []

@@ -4,13 +4,14 @@ import json
 
 import pytest
 
+from lab import deployed
 from lab.observe import CACHE, chat, models, recovers, supervisor
 from lab.system import wait_until
 
 
-@pytest.fixture
-def gpt_oss(share):
-    return share("gpt-oss")
+@pytest.fixture(scope="module")
+def gpt_oss(lab):
+    return deployed.first_up(lab, "gpt-oss")
 
 
 def test_it_serves_from_a_third_of_its_files_and_restarts_offline(lab, gpt_oss):
@@ -20,6 +21,7 @@ def test_it_serves_from_a_third_of_its_files_and_restarts_offline(lab, gpt_oss):
     assert not [path for path in paths if "/original/" in path or "/metal/" in path]
     lab.internet.cut()
     recovers(host, lambda: host.ssh("systemctl restart trtllm-openai"))
+    lab.internet.restore()
 
 
 def test_harmony_comes_raw_or_by_channel(lab, gpt_oss):

@@ -5,15 +5,30 @@ import json
 import shutil
 
 from lab import guides, hub
+from lab.internet import (
+    PRIVATE_REGISTRY,
+    REGISTRY_PASSWORD,
+    REGISTRY_USER,
+    REPOSITORY,
+    UNVERSIONED_IMAGE,
+)
 from lab.observe import CACHE, TINYLLAMA, chat, inspect, models, recovers
-from lab.snapshot import snapshot
 from lab.system import CHECKOUT, wait_until
 
 AWKWARD = "two words, \"double\" 'single' $HOME %n `id` \\ \nsecond line"
 
 
-def test_it_is_the_guides_deployment_but_for_the_listed_differences(shared_h100):
-    host = shared_h100.head
+OTHER_MODEL = "nvidia/Qwen3-8B-FP8"
+
+
+CUDA = "import ctypes; print(ctypes.CDLL('libcuda.so.1').cuInit(0))"
+
+
+IN_THE_IMAGE = 'docker run --rm --entrypoint python3 $1 "$(docker images -q)" -c "$2"'
+
+
+def test_it_is_the_guides_deployment_but_for_the_listed_differences(h100):
+    host = h100.head
     assert models(host, 8000) == [TINYLLAMA]
     assert chat(host, 8000)
     found = guides.container(host, "trtllm-openai") | guides.server(host.starts()[-1])
@@ -21,27 +36,78 @@ def test_it_is_the_guides_deployment_but_for_the_listed_differences(shared_h100)
     assert "docker" not in host.ssh("id -Gn Ubuntu").stdout.split()
 
 
-def test_the_unit_behaves_as_in_the_guide(shared_h100):
-    host = shared_h100.head
+def test_the_unit_behaves_as_in_the_guide(h100):
+    host = h100.head
     assert host.ssh("systemctl is-active trtllm-openai").stdout == "active\n"
     assert "Application startup complete" in host.ssh("journalctl -u trtllm-openai").stdout
     recovers(host, lambda: host.ssh("systemctl restart trtllm-openai"), 8000)
     assert host.ssh("ls /var/cache/trtllm-deploy/*/autotuner-*").ok
 
 
-def test_a_new_version_of_node_changes_nothing_else(serving_h100, tmp_path):
+def test_only_hosts_reach_the_internet_and_only_through_the_uplink(lab, h100):
+    host, fetch = h100.head, "curl -sf https://nvcr.io/v2/"
+    assert h100.first_up.uplink_bytes > 100e6
+    assert "via" not in lab.run("ip", "route").stdout
+    lab.internet.cut()
+    assert not host.ssh(fetch, check=False).ok
+    lab.internet.restore()
+    wait_until(lambda: host.ssh(fetch, check=False).ok, "the uplink")
+
+
+def test_the_image_has_hf_xet_and_gets_the_driver_only_when_it_asks_for_gpus(h100):
+    host = h100.head
+    assert host.ssh(IN_THE_IMAGE, "--gpus all", f"import hf_xet; {CUDA}").stdout == "0\n"
+    assert "libcuda.so.1: cannot open" in host.ssh(IN_THE_IMAGE, "", CUDA, check=False).stderr
+
+
+def test_a_recipe_for_the_same_model_changes_nothing(h100):
+    stack = h100.stack
+    with stack.trying(recipe="tinyllama-1.1b", image=None, model=None):
+        assert stack.up().own_changes == {}
+
+
+def test_a_new_version_of_node_changes_nothing_else(h100, tmp_path):
     package = shutil.copytree(CHECKOUT / "components/trtllm_deploy", tmp_path / "trtllm_deploy")
     (package / "node/newer.py").write_text("")
-    node = serving_h100.head.path("/usr/local/lib/trtllm-deploy/node")
-    installed = node.readlink()
-    newer = dataclasses.replace(serving_h100.stack, env={"PYTHONPATH": str(tmp_path)})
-    assert newer.up().changes == {"h100-install": "update"}
+    node = h100.head.path("/usr/local/lib/trtllm-deploy/node")
+    installed, starts = node.readlink(), h100.head.starts()
+    newer = dataclasses.replace(h100.stack, env={"PYTHONPATH": str(tmp_path)})
+    assert newer.up().own_changes == {"h100-install": "update"}
     assert node.readlink() != installed
-    assert len(serving_h100.head.starts()) == 1
+    assert h100.head.starts() == starts
 
 
-def test_revision_mounts_flags_and_variables_arrive_as_typed(serving_h100):
-    stack, host = serving_h100.stack, serving_h100.head
+def test_a_model_that_cannot_be_served_is_named_before_its_download(lab, h100):
+    stack, asked = h100.stack, len(lab.internet.hub_requests())
+    with stack.trying(model="odd/AWQ"):
+        assert "odd/AWQ is quantised as awq" in stack.failed_up()
+    assert "safetensors" not in json.dumps(lab.internet.hub_requests()[asked:])
+    assert chat(h100.head, h100.port)
+
+
+def test_an_option_that_the_engine_rejects_is_quoted(h100):
+    with h100.stack.trying(options={"no_such_option": True}):
+        assert "no_such_option" in h100.stack.failed_up()
+
+
+def test_options_are_held_to_the_images_real_version_before_the_weights_come(lab, h100):
+    flags, asked = {"kv_cache_dtype": "fp8"}, len(lab.internet.hub_requests())
+    with h100.stack.trying(image=UNVERSIONED_IMAGE, model=OTHER_MODEL, serve={"flags": flags}):
+        assert "TensorRT-LLM 1.2.1 rejects kv_cache_dtype" in h100.stack.failed_up()
+    assert not [
+        r for r in lab.internet.hub_requests()[asked:] if r["path"].endswith(".safetensors")
+    ]
+
+
+def test_a_full_disk_is_a_clear_error_even_with_the_check_off(h100):
+    h100.head.fault("small-disk")
+    with h100.stack.trying(model=OTHER_MODEL, skipChecks=["disk"]):
+        assert "The disk is too full" in h100.stack.failed_up()
+
+
+def test_revision_mounts_flags_and_variables_arrive_as_typed(h100):
+    stack, host = h100.stack, h100.head
+    starts = len(host.starts())
     host.fit_gpus(2)
     host.ssh("mkdir '/srv/my $data 100%'")
     stack.configure(
@@ -53,7 +119,7 @@ def test_revision_mounts_flags_and_variables_arrive_as_typed(serving_h100):
     )
     stack.pulumi("config", "set", "--path", "serve.kvCacheFraction", "0.3")
     stack.up()
-    (_, start), container = host.starts(), inspect(host, "trtllm-openai")
+    (start,), container = host.starts()[starts:], inspect(host, "trtllm-openai")
     assert (start["ranks"], guides.server(start)["--chat_template"]) == (2, AWKWARD)
     assert guides.server(start)["--kv_cache_free_gpu_memory_fraction"] == "0.3"
     assert start["options"]["env_overrides"] == {"NOTE": AWKWARD}
@@ -66,22 +132,23 @@ def test_revision_mounts_flags_and_variables_arrive_as_typed(serving_h100):
     assert not chat(host, 8000)
 
 
-def test_a_gated_model_needs_the_token_and_says_so(serving_h100):
-    stack, host = serving_h100.stack, serving_h100.head
+def test_a_gated_model_needs_the_token_and_says_so(h100):
+    stack, host = h100.stack, h100.head
     stack.imitate("llama-fp8")
     assert "hfToken" in stack.failed_up()
-    assert chat(host, 8000)
+    assert chat(host, 8001)
     stack.secret("hfToken", f"{hub.TOKEN}\n")
     stack.up()
     assert models(host, 8000) == [hub.GATED]
     assert hub.TOKEN not in json.dumps(inspect(host, "trtllm-openai"))
 
 
-def test_the_qwen_example_serves_after_an_interrupted_download(lab, serving_h100):
-    stack, host = serving_h100.stack, serving_h100.head
+def test_the_qwen_example_serves_after_an_interrupted_download(lab, h100):
+    stack, host = h100.stack, h100.head
     lab.internet.restart_hub(shard_bytes=32 << 20)
     stack.imitate("qwen-fp8")
     blobs = f"du -sbc {CACHE}/hub/*Qwen3-8B*/blobs | tail -1 | cut -f1"
+    downloaded = lab.internet.uplink_bytes()
     lab.internet.throttle(100)
     with stack.start_up() as up:
         wait_until(lambda: int(host.ssh(blobs).stdout) > 40e6, "a part of the weights", 180)
@@ -90,27 +157,21 @@ def test_the_qwen_example_serves_after_an_interrupted_download(lab, serving_h100
     lab.internet.restore()
     stack.up()
     size = int(host.ssh(f"du -sbL {CACHE}/hub/*Qwen3-8B*/snapshots | cut -f1").stdout)
-    assert lab.internet.uplink_bytes() < size + 30e6
+    assert lab.internet.uplink_bytes() - downloaded < size + 30e6
     assert models(host, 8000) == [stack.settings()["model"]]
 
 
-def test_the_two_gpu_example_serves_from_the_hub_and_a_folder_and_a_purge_takes_it_all(new_h100):
-    stack, host = new_h100.stack, new_h100.head
-    host.fit_gpus(2)
-    before = snapshot(host, caches=True)
-    stack.imitate("h100-tp2")
-    first = stack.up()
-    assert "model-all-reduce-h100" in first.steps and "all-reduce" not in str(first.warnings)
-    assert (models(host, 8000), host.starts()[-1]["ranks"]) == ([stack.settings()["model"]], 2)
-
-    host.ssh(f"cp -rL {CACHE}/hub/models--*/snapshots/* /srv/my-model")
-    stack.configure(model="/srv/my-model")
+def test_a_private_registrys_password_is_never_stored_on_the_host(h100):
+    stack, host = h100.stack, h100.head
+    shipped, image = stack.settings()["image"], f"{PRIVATE_REGISTRY}/{REPOSITORY}:1.3.0rc12"
+    stack.secret("registryPassword", REGISTRY_PASSWORD)
+    stack.configure(image=image, registryUsername=REGISTRY_USER)
+    assert stack.preview(offline=True).changes["trtllm-image"] == "create"
     stack.up()
-    assert models(host, 8000) == [stack.outputs()["model"]] == ["my-model"]
+    assert host.ssh("docker ps --format '{{.Image}}'").stdout.split() == [image]
+    assert not host.ssh("ls /root/.docker /home/*/.docker 2>&-", check=False).stdout
+    assert REGISTRY_PASSWORD not in host.ssh("journalctl").stdout + json.dumps(stack.export())
 
-    stack.configure(purgeOnDestroy=True)
-    stack.up()
-    assert len(host.starts()) == 2
     stack.destroy()
-    host.ssh("rm -r /srv/my-model")
-    assert snapshot(host, caches=True) == before
+    kept = host.ssh("docker images --format '{{.Repository}}:{{.Tag}}'").stdout.split()
+    assert sorted(kept) == [shipped, UNVERSIONED_IMAGE, image]

@@ -20,7 +20,7 @@ netplan apply
 """
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def pair(lab):
     """As the guide leaves them: with a fabric, and the image on the worker."""
     pair = deployed.begin(
@@ -50,6 +50,8 @@ def test_what_is_in_the_way_is_refused_with_the_command_that_frees_it(pair):
     stack.destroy()
     assert worker.ssh("docker rm -f trtllm-multinode").stdout
     assert head.path("/etc/systemd/system/trtllm-openai.service").exists()
+    head.ssh("systemctl stop squatter; rm /etc/systemd/system/trtllm-openai.service")
+    head.ssh("systemctl daemon-reload")
 
 
 def test_from_the_head_their_fabric_image_and_weights_are_used_and_outlast_a_purge(lab, pair):

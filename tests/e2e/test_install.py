@@ -53,24 +53,22 @@ def init(package, template, project):
     assert list(tools.parent.glob("lib/*/site-packages/trtllm_deploy/py.typed"))
 
 
-def test_a_project_from_the_wheel_deploys(lab, source, tmp_path):
-    (host,), project = lab.boot(spec.h100()), tmp_path / "project"
-    init(wheel(source), "h100", project)
+@pytest.fixture(scope="module")
+def host(lab):
+    return lab.boot(spec.h100())[0]
+
+
+@pytest.mark.parametrize("package", [wheel, git])
+def test_a_project_outside_the_checkout_deploys(lab, host, source, tmp_path, package):
+    project = tmp_path / "project"
+    init(package(source), "h100", project)
     shutil.rmtree(source)
 
     stack = new_stack(lab, "h100", project)
     stack.up()
     assert lab.run(project / ".venv/bin/trtllm-deploy", "chat", "Hello", cwd=project).stdout.strip()
-    stack.destroy()
+    stack.destroy("--remove")
     assert containers(host) == []
-
-
-def test_a_project_from_git_previews(lab, source, tmp_path):
-    project = tmp_path / "project"
-    init(git(source), "gpt-oss", project)
-    shutil.rmtree(source)
-    lab.boot()
-    assert new_stack(lab, "gpt-oss", project).preview().changes["model-activate"] == "create"
 
 
 @pytest.fixture

@@ -3,15 +3,37 @@
 import json
 
 from lab.observe import TINYLLAMA, containers
+from lab.selftest import having, report, selftest
 from lab.system import wait_until
+
+SECRETS = {
+    "apiKey-ci": "CANARY-key-of-the-ci-job",
+    "apiKey-team": "CANARY-key-of-the-team",
+    "sudoPassword": 'CANARY "pass" \\ wörd',
+    "sshKeyPassphrase": "CANARY-passphrase",
+    "massedComputeToken": "CANARY-vendor-token",
+    "alertWebhook": "http://127.0.0.1:9/services/CANARY-webhook",
+}
+
+
+ENV = {"WANDB_API_KEY": "CANARY-wandb", "LICENCE": "CANARY-licence", "NCCL_DEBUG": "VERSION"}
+
+
+CHAT = {
+    "name": "chat",
+    "model": "nvidia/Qwen3-8B-FP8",
+    "serve": {"toolParser": "qwen3", "reasoningParser": "qwen3"},
+    "options": {"guided_decoding_backend": "xgrammar"},
+    "env": ENV,
+}
 
 
 def entry(name, gpu, **keys):
     return {"name": name, "model": TINYLLAMA, "gpus": [gpu]} | keys
 
 
-def test_models_come_change_and_go_while_the_others_serve(lab, serving_h100):
-    stack, host = serving_h100.stack, serving_h100.head
+def test_models_come_change_and_go_while_the_others_serve(lab, h100):
+    stack, host = h100.stack, h100.head
 
     def command(*arguments):
         return stack.user.run("trtllm-deploy", *arguments, "--stack", stack.name, check=False)
@@ -47,4 +69,51 @@ def test_models_come_change_and_go_while_the_others_serve(lab, serving_h100):
     assert "It has a, b, d" in command("chat", "--model", "c", "Hello").stderr
 
     stack.destroy()
-    assert serving_h100.left_behind(host) == set()
+    assert h100.left_behind(host) == set()
+
+
+def test_two_models_behind_a_gateway_and_reports_that_hold_no_secret(lab, h100):
+    stack, host = h100.stack, h100.head
+    models = [
+        each | {"gpuMemory": "20GiB"} for each in (CHAT, {"name": "small", "model": TINYLLAMA})
+    ]
+    keys = [{"name": "ci", "models": ["small"]}]
+    stack.configure(model=None, serve=None, models=models, keys=keys)
+    stack.configure(expose="lan", gateway={"tls": True})
+    for name, value in SECRETS.items():
+        stack.secret(name, value)
+    leak = " ".join([*SECRETS.values(), json.dumps(SECRETS), *ENV.values()])
+
+    host.fault("fail-start", f"RuntimeError: leaked {leak}")
+    stack.failed_up()
+    files = report(lab, stack)  # although the stack has no outputs yet
+    assert "leaked [removed]" in files["hosts/h100/logs/trtllm-model@chat.log"]
+    assert "CANARY" in host.ssh("journalctl -u trtllm-model@chat").stdout
+    assert "selftest: The stack does not have the outputs" in files["problems.txt"]
+    assert "h100-preflight" in json.loads(files["checks.json"])
+
+    host.clear()
+    stack.up()
+    checks = selftest(lab, stack)
+    assert not having("fail", checks)
+    assert {name for name in having("skip", checks) if "chat " in name} == {
+        "chat rdma",
+        "chat drafts",
+    }
+    assert "a wrong key" in having("pass", checks)["endpoint closed-routes"]
+    assert "small chat" in having("pass", checks)
+
+    files = report(lab, stack)
+    assert files["problems.txt"] == ""
+    assert '"key":"team"' in files["hosts/h100/logs/trtllm-gateway-container.log"]
+    assert json.loads(files["selftest.json"]) and "H100" in files["hosts/h100/gpus.txt"]
+    assert json.loads(files["settings.json"])["trtllm:models"][0]["env"]["NCCL_DEBUG"] == "VERSION"
+
+    port = stack.outputs()["models"]["chat"]["replicas"][0]["port"]
+    address = host.ssh("docker exec trtllm-model-chat hostname -i").stdout.strip()
+    forward = f"-p tcp -d {host.address} --dport {port} -j DNAT --to-destination {address}"
+    host.ssh(f"iptables -t nat -I PREROUTING {forward}; iptables -I FORWARD -j ACCEPT")
+    host.ssh("systemctl stop trtllm-model@small")
+    failed = having("fail", selftest(lab, stack, "--model", "small"))
+    assert list(failed) == ["endpoint closed-routes", "small replicas", "small chat"]
+    assert f"The engine answers at http://{host.address}:{port}" in failed["endpoint closed-routes"]

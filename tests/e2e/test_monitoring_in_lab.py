@@ -35,8 +35,8 @@ def top_under_load(stack, head):
     return report
 
 
-def test_monitoring_is_added_tells_of_a_lost_host_and_is_removed(lab, serving_spark):
-    stack, (head, peer) = serving_spark.stack, serving_spark.hosts
+def test_monitoring_is_added_tells_of_a_lost_host_and_is_removed(lab, spark):
+    stack, (head, peer) = spark.stack, spark.hosts
     assert "1/1 serving" in command(stack, "top", "--seconds", "1").stdout
     assert "Tokens are counted only with" in command(stack, "usage").stderr
     before = snapshot(peer)

@@ -1,21 +1,32 @@
-"""Faults on a serving pair, with no Pulumi running.
+"""Faults on a serving pair, with no Pulumi running, until a host is lost for good.
 
 These need real processes, MPI or a network. test_supervisor_in_memory.py has the others.
 """
 
+import dataclasses
+import time
+
 import pytest
 
-from lab.observe import chat, containers, ranks, recovers, supervisor
+from lab.observe import (
+    chat,
+    containers,
+    ranks,
+    recovers,
+    supervisor,
+)
 from lab.system import wait_until
+
+FORGET = "TRTLLM_DEPLOY_FORGET_UNREACHABLE"
 
 
 @pytest.fixture
-def pair(shared_spark):
+def pair(spark):
     """Earlier tests' restarts lengthen the wait before the next. A restart by hand resets that."""
-    head = shared_spark.head
+    head = spark.head
     if supervisor(head)["starts"] > 4:
         recovers(head, lambda: head.ssh("systemctl restart trtllm-multinode"))
-    return shared_spark.hosts
+    return spark.hosts
 
 
 @pytest.mark.parametrize("victim", [0, 1], ids=["head", "worker"])
@@ -48,20 +59,6 @@ def test_after_a_power_cut_the_head_waits_for_its_peer_and_needs_no_internet(lab
     recovers(head, worker.power_on)
 
 
-def test_it_comes_back_after_the_worker_loses_its_power_or_its_cable(pair, shared_spark):
-    """The head is told of neither, and notices only that generation has stalled."""
-    stack, (head, worker) = shared_spark.stack, pair
-    stack.configure(stallSeconds=10)
-    stack.up()
-    recovers(head, lambda: worker.reboot(hard=True))
-
-    worker.fault("cut-fabric")
-    wait_until(lambda: "does not answer" in supervisor(head)["detail"], "it to wait")
-    recovers(head, worker.clear)
-    stack.configure(stallSeconds=None)
-    stack.up()
-
-
 def test_stop_on_the_head_stops_every_rank_and_our_probes_leave_the_port_free(pair):
     head = pair[0]
     head.ssh("ss -K state time-wait 'sport = :8355'; sleep 2; systemctl stop trtllm-multinode")
@@ -70,8 +67,20 @@ def test_stop_on_the_head_stops_every_rank_and_our_probes_leave_the_port_free(pa
     recovers(head, lambda: head.ssh("systemctl start trtllm-multinode"))
 
 
-def test_a_frozen_rank_is_noticed_and_silent_starts_are_capped_until_a_refresh(pair, shared_spark):
-    stack, (head, worker) = shared_spark.stack, pair
+def test_it_comes_back_after_the_worker_loses_its_power_or_its_cable(pair, spark):
+    """The head is told of neither, and notices only that generation has stalled."""
+    stack, (head, worker) = spark.stack, pair
+    stack.configure(stallSeconds=10)
+    stack.up()
+    recovers(head, lambda: worker.reboot(hard=True))
+
+    worker.fault("cut-fabric")
+    wait_until(lambda: "does not answer" in supervisor(head)["detail"], "it to wait")
+    recovers(head, worker.clear)
+
+
+def test_a_frozen_rank_is_noticed_and_silent_starts_are_capped_until_a_refresh(pair, spark):
+    stack, (head, worker) = spark.stack, pair
     starts = len(head.starts())
     stack.configure(stallSeconds=10, silenceSeconds=5, maxRestarts=supervisor(head)["starts"])
     stack.up()
@@ -92,3 +101,20 @@ def test_a_frozen_rank_is_noticed_and_silent_starts_are_capped_until_a_refresh(p
     stack.configure(stallSeconds=None, silenceSeconds=None, maxRestarts=None)
     stack.up("--refresh")
     assert chat(head)
+
+
+def test_destroy_gives_up_on_a_dead_host_and_can_be_told_to_forget_it(spark):
+    stack, (head, worker) = spark.stack, spark.hosts
+    worker.fault("freeze-sshd")  # test_access.py has a host that drops every packet
+    started = time.monotonic()
+    destroy = stack.destroy(check=False)
+    assert time.monotonic() - started < 30  # the promised deadline, not a measure of speed
+    assert f"`{FORGET}=1 pulumi destroy --stack spark`" in destroy.errors[0]
+    assert "Traceback" not in destroy.output
+
+    dataclasses.replace(stack, env={FORGET: "1"}).destroy()
+    assert not stack.export()["deployment"].get("resources")
+    assert spark.left_behind(head) == set()
+    worker.clear()
+    worker.ssh("/usr/local/lib/trtllm-deploy/node uninstall")
+    assert spark.left_behind(worker) == set()

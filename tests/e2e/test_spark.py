@@ -1,9 +1,19 @@
 """The shipped spark stack, from a preview to a destroy."""
 
+import functools
 import json
 
 from lab import guides
-from lab.observe import CACHE, DRAFT, QWEN, chat, inspect, models
+from lab.observe import (
+    CACHE,
+    DRAFT,
+    QWEN,
+    chat,
+    inspect,
+    models,
+    recovers,
+)
+from lab.selftest import having, report, selftest
 
 
 def draft_lengths(head):
@@ -19,21 +29,21 @@ def test_preview_needs_no_network_and_no_key(lab):
     assert "1,024" in preview.output
 
 
-def test_up_serves_with_eagle3_on_both_hosts(shared_spark):
-    head, printed = shared_spark.head, shared_spark.first_up.stdout
+def test_up_serves_with_eagle3_on_both_hosts(spark):
+    head, printed = spark.head, spark.first_up.stdout
     assert "Speculation is active" in printed
     assert printed.index("Loading: ") < printed.index("model-activate created")
     assert models(head) == [QWEN]
     assert chat(head)
     assert head.starts()[-1]["ranks"] == 2
-    outputs = shared_spark.stack.outputs()
+    outputs = spark.stack.outputs()
     assert (outputs["endpoint"], outputs["model"]) == ("http://127.0.0.1:8355/v1", QWEN)
     assert outputs["tunnel"] == "ssh -N -L 8355:127.0.0.1:8355 spark-a"
-    assert outputs["hosts"] == {host.name: f"nvidia@{host.address}" for host in shared_spark.hosts}
+    assert outputs["hosts"] == {host.name: f"nvidia@{host.address}" for host in spark.hosts}
 
 
-def test_the_image_and_the_weights_are_downloaded_once_for_both_hosts(shared_spark):
-    (head, worker), first_up = shared_spark.hosts, shared_spark.first_up
+def test_the_image_and_the_weights_are_downloaded_once_for_both_hosts(spark):
+    (head, worker), first_up = spark.hosts, spark.first_up
     listing = f"cd {CACHE}/hub; find -L models--*/snapshots -type f -printf '%p %s %u\\n' | sort"
     files = head.ssh(listing).stdout
     assert files == worker.ssh(listing).stdout
@@ -46,8 +56,30 @@ def test_the_image_and_the_weights_are_downloaded_once_for_both_hosts(shared_spa
     assert first_up.uplink_bytes < 1.1 * size  # with tar and packet headers
 
 
-def test_it_is_the_guides_deployment_but_for_the_listed_differences(shared_spark):
-    head, worker = hosts = shared_spark.hosts
+def test_hosts_are_distinct_debian_13_machines_with_ordinary_logins(lab, spark):
+    hosts = spark.hosts
+    assert len({host.host_key for host in hosts}) == 2
+    assert len({host.ssh("cat /etc/machine-id").stdout for host in hosts}) == 2
+    assert {host.ssh(". /etc/os-release; echo $VERSION_ID").stdout for host in hosts} == {"13\n"}
+    assert lab.run("ssh", "spark-a", "whoami; sudo -n whoami").stdout == "nvidia\nroot\n"
+
+
+def test_sparks_run_networkmanager_and_needrestart(spark):
+    for host in spark.hosts:
+        assert "enP7s7:connected" in host.ssh("nmcli -t -f DEVICE,STATE device").stdout
+        assert "NEEDRESTART-VER" in host.ssh("needrestart -b -l -r l").stdout
+
+
+def test_the_head_has_the_containerd_store_on_its_own_file_system(spark):
+    hosts = spark.hosts
+    stores = [host.ssh("docker info -f '{{.Driver}}'").stdout for host in hosts]
+    assert stores == ["overlayfs\n", "overlay2\n"]
+    devices = (host.ssh("stat -c %d /var/lib/{docker,containerd}").stdout.split() for host in hosts)
+    assert [len(set(each)) for each in devices] == [2, 1]
+
+
+def test_it_is_the_guides_deployment_but_for_the_listed_differences(spark):
+    head, worker = hosts = spark.hosts
     shared = guides.server(head.starts()[-1]) | guides.fabric(head, worker)
     on_head, on_worker = (guides.container(host, "trtllm-multinode") for host in hosts)
     assert on_worker.items() <= on_head.items()
@@ -59,8 +91,8 @@ def test_it_is_the_guides_deployment_but_for_the_listed_differences(shared_spark
     assert sorted(names.split()) == ["spark-a", "spark-b"]
 
 
-def test_the_engine_and_the_groups_keys_are_closed(lab, shared_spark):
-    head, worker = shared_spark.hosts
+def test_the_engine_and_the_groups_keys_are_closed(lab, spark):
+    head, worker = spark.hosts
     assert not lab.run("curl", "-m3", f"http://{head.address}:8355/health", check=False).ok
     mounts = [each["Source"] for each in inspect(head, "trtllm-multinode")["Mounts"]]
     assert not [each for each in mounts if ".ssh" in each or each.endswith("/copy")]
@@ -70,13 +102,13 @@ def test_the_engine_and_the_groups_keys_are_closed(lab, shared_spark):
     assert not worker.ssh("ls /etc/trtllm-deploy/*/key", check=False).ok
 
 
-def test_a_second_up_changes_nothing_even_with_a_refresh(shared_spark):
-    starts = shared_spark.head.starts()
-    assert shared_spark.stack.up("--refresh").changes == {}
-    assert shared_spark.head.starts() == starts
+def test_a_second_up_changes_nothing_even_with_a_refresh(spark):
+    starts = spark.head.starts()
+    assert spark.stack.up("--refresh").changes == {}
+    assert spark.head.starts() == starts
 
 
-def test_the_command_reports_and_chats(lab, shared_spark):
+def test_the_command_reports_and_chats(lab, spark):
     def command(*arguments):
         return lab.run("trtllm-deploy", *arguments, "--stack", "spark").stdout
 
@@ -87,8 +119,37 @@ def test_the_command_reports_and_chats(lab, shared_spark):
     assert command("chat", "Paris is great because").strip()
 
 
-def test_tune_tries_a_value_and_puts_the_stack_back(lab, shared_spark):
-    stack, head = shared_spark.stack, shared_spark.head
+def test_the_checks_do_not_mistake_our_own_model_for_another_program(spark):
+    again = ("--replace", "**spark-a-preflight", "--replace", "**trtllm-smoke-group")
+    up = spark.stack.up(*again)
+    assert up.changes["spark-a-preflight"] == "replace"
+    assert not [each for each in up.warnings if "skipChecks" in each]
+    assert chat(spark.head)
+
+
+def test_a_pair_passes_until_nccl_falls_back_to_sockets(lab, spark):
+    stack, (head, peer) = spark.stack, spark.hosts
+    restart = functools.partial(head.ssh, "systemctl restart trtllm-multinode")
+    model = stack.settings()["model"]
+    peer.fault("nccl-socket")
+    recovers(head, restart)
+    assert list(having("fail", selftest(lab, stack))) == [f"{model} rdma"]
+
+    peer.clear()
+    recovers(head, restart)
+    checks = selftest(lab, stack)
+    assert not having("fail", checks)
+    assert "IB" in having("pass", checks)[f"{model} rdma"]
+    assert {f"{model} drafts", "endpoint closed-routes"} <= having("pass", checks).keys()
+
+    peer.fault("behind-jump")
+    files = report(lab, stack)
+    assert "spark-b cannot be reached" in files["problems.txt"]
+    assert "Using network IB" in files["hosts/spark-a/logs/trtllm-multinode-last-start.log"]
+
+
+def test_tune_tries_a_value_and_puts_the_stack_back(lab, spark):
+    stack, head = spark.stack, spark.head
     written, starts = stack.file.read_bytes(), len(head.starts())
     tune = ("tune", "speculative.draftLength", "2", "--rounds", "1", "--stack", "spark")
     assert "pulumi config set" in lab.run("trtllm-deploy", *tune).stdout
@@ -97,27 +158,27 @@ def test_tune_tries_a_value_and_puts_the_stack_back(lab, shared_spark):
     assert stack.preview().changes == {}
 
 
-def test_a_changed_option_restarts_once_and_downloads_nothing(lab, serving_spark):
-    stack, head = serving_spark.stack, serving_spark.head
-    downloaded = lab.internet.uplink_bytes()
+def test_a_changed_option_restarts_once_and_downloads_nothing(lab, spark):
+    stack, head = spark.stack, spark.head
+    downloaded, starts = lab.internet.uplink_bytes(), len(head.starts())
     profiles = "stat -c %y /run/NetworkManager/system-connections/*"
     applied = head.ssh(profiles).stdout
     stack.configure(speculative=stack.settings()["speculative"] | {"draftLength": 4})
     diff = stack.preview("--diff", offline=True).stdout
     assert "~ max_draft_len : 3 => 4" in " ".join(diff.split())
-    changed = stack.up().changes.keys() - {"default"}  # the provider, which is given the config
+    changed = stack.up().own_changes.keys()
     assert changed == {"model-cleanup", "model-activate", "model-ready"}
-    assert draft_lengths(head) == [3, 4]
+    assert draft_lengths(head)[starts - 1 :] == [3, 4]
     assert lab.internet.uplink_bytes() - downloaded < 10_000
     assert head.ssh(profiles).stdout == applied
 
 
-def test_destroy_leaves_only_the_downloads_and_with_them_up_needs_no_internet(lab, serving_spark):
-    serving_spark.stack.destroy()
-    for host in serving_spark.hosts:
-        assert serving_spark.left_behind(host) == set()
+def test_destroy_leaves_only_the_downloads_and_with_them_up_needs_no_internet(lab, spark):
+    spark.stack.destroy()
+    for host in spark.hosts:
+        assert spark.left_behind(host) == set()
         assert host.ssh(f"ls {CACHE}/hub").stdout.count("models--") == 2
 
     lab.internet.cut()
-    assert "its own index" in serving_spark.stack.up().stdout
-    assert chat(serving_spark.head)
+    assert "its own index" in spark.stack.up().stdout
+    assert chat(spark.head)

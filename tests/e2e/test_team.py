@@ -98,7 +98,7 @@ def a_new_key_cuts_no_stream(lab, stack, url, old, host, ports):
         )
         next(stream)
         new = keys(lab, "add", "ci", "--replace")
-        changed = stack.up().changes.keys() - {"default"}  # a provider, which is given all config
+        changed = stack.up().own_changes.keys()
         assert changed == {"api-gateway-cleanup", "api-gateway"}
         with pytest.raises(openai.AuthenticationError):
             ask(api, "small")

@@ -1,11 +1,21 @@
 """Any change of hosts ends with the new deployment running and the old one gone."""
 
+import pytest
+
 from lab import deployed, spec
 from lab.observe import DRAFT, QWEN, chat, containers, models, ranks
 from lab.snapshot import snapshot
 
 HEAD, WORKER = "trtllm-multinode trtllm-multinode.service", "trtllm-multinode"
+
+
 SMALL = "nvidia/Qwen3-8B-FP8"
+
+
+@pytest.fixture(scope="module")
+def four(lab):
+    odd_one = spec.spark("spark-b", cabled_port=0, login="second")
+    return deployed.begin(lab, "spark4", odd_one, *(spec.spark(f"spark-{n}") for n in "acd"))
 
 
 def deploy(stack, *names, **aliases):
@@ -21,10 +31,7 @@ def running(lab):
     return {name: " ".join(each) for name, each in found.items() if each}
 
 
-def test_four_sparks_serve_from_one_download_and_shrink_to_two_with_a_new_head(lab):
-    odd_one = spec.spark("spark-b", cabled_port=0, login="second")
-    others = (spec.spark(f"spark-{letter}") for letter in "acd")
-    four = deployed.begin(lab, "spark4", odd_one, *others)
+def test_four_sparks_serve_from_one_download_and_shrink_to_two_with_a_new_head(lab, four):
     a, b, c, d = four.hosts
     four.stack.up("--parallel=1")  # its steps then fill the SDK's four threads, and hooks need one
     assert a.starts()[-1]["ranks"] == 4
@@ -39,60 +46,60 @@ def test_four_sparks_serve_from_one_download_and_shrink_to_two_with_a_new_head(l
     assert four.left_behind(c) == four.left_behind(d) == set()
     assert not a.ssh("ls /etc/trtllm-deploy/*/key", check=False).ok
     assert chat(b)
+    d.remove()
 
 
-def test_a_new_name_and_address_restart_nothing_and_a_new_machine_clears_the_old(
-    lab, serving_spark
-):
-    stack, (head, worker) = serving_spark.stack, serving_spark.hosts
+def test_a_new_name_and_address_restart_nothing_and_a_new_machine_clears_the_old(lab, four):
+    worker, head, new = (lab[f"spark-{letter}"] for letter in "abc")
+    starts = head.starts()
     worker.move("10.77.0.50")
     lab.user.alias(worker)
-    deploy(stack, "left", "spark-b", left="spark-a")
-    assert running(lab) == {"spark-a": HEAD, "spark-b": WORKER}
-    assert len(head.starts()) == 1
+    deploy(four.stack, "left", "spark-a", left="spark-b")
+    assert running(lab) == {"spark-b": HEAD, "spark-a": WORKER}
+    assert head.starts() == starts
     assert chat(head)
 
-    (new,) = lab.add(spec.spark("spark-c"))
-    deploy(stack, "left", "spark-b", left="spark-c")
-    assert running(lab) == {"spark-c": HEAD, "spark-b": WORKER}
-    assert serving_spark.left_behind(head) == set()
+    deploy(four.stack, "left", "spark-a", left="spark-c")
+    assert running(lab) == {"spark-c": HEAD, "spark-a": WORKER}
+    assert four.left_behind(head) == set()
     assert chat(new)
+    head.remove()
 
 
-def test_two_nodes_become_one_and_then_two_while_the_old_model_serves(lab, serving_spark):
-    stack, (old_head, host) = serving_spark.stack, serving_spark.hosts
+def test_a_reinstalled_machine_stops_the_run_until_its_key_is_accepted(lab, four):
+    fresh = lab.replace("spark-a", trust=False)
+    untouched = snapshot(fresh)
+    assert f"ssh-keygen -R {fresh.address}" in four.stack.failed_up("--refresh")
+    assert snapshot(fresh) == untouched
+    lab.user.trust(fresh)
+    four.stack.up()
+    assert running(lab) == {"spark-c": HEAD, "spark-a": WORKER}
+    assert chat(lab["spark-c"])
+
+
+def test_two_nodes_become_one_and_then_two_while_the_old_model_serves(lab, four):
+    stack, old_head, host = four.stack, lab["spark-c"], lab["spark-a"]
     stack.configure(model=SMALL, speculative=None, serve={"port": 8355})
-    deploy(stack, "spark-b")
-    assert running(lab) == {"spark-b": "trtllm-openai trtllm-openai.service"}
+    deploy(stack, "spark-a")
+    assert running(lab) == {"spark-a": "trtllm-openai trtllm-openai.service"}
     assert models(host) == [SMALL]
-    assert serving_spark.left_behind(old_head) == set()
+    assert four.left_behind(old_head) == set()
     assert "192.168.20" not in host.ssh("ip address").stdout
     assert "trtllm-deploy" not in host.ssh("cat /home/nvidia/.ssh/authorized_keys").stdout
 
-    for each in serving_spark.hosts:
+    for each in (old_head, host):
         each.fit_gpus(2)
     image = "nvcr.io/nvidia/tensorrt-llm/release:1.3.0rc13"
-    stack.configure(hosts=[{"name": "spark-b"}, {"name": "spark-a"}], gpu=None, gpusPerHost=2)
+    stack.configure(hosts=[{"name": "spark-a"}, {"name": "spark-c"}], gpu=None, gpusPerHost=2)
     stack.configure(image=image, model=QWEN, speculative={"model": DRAFT})
     served_meanwhile, output = [], ""
     with stack.start_up() as up:
         for line in up.stdout:
             output += line
-            if "trtllm-send-image-spark-a created" in line and not served_meanwhile:
+            if "trtllm-send-image-spark-c created" in line and not served_meanwhile:
                 served_meanwhile = models(host)
     assert up.returncode == 0, output
     assert served_meanwhile == [SMALL]
-    assert running(lab) == {"spark-b": HEAD, "spark-a": WORKER}
+    assert running(lab) == {"spark-a": HEAD, "spark-c": WORKER}
     start = host.starts()[-1]
     assert (models(host), start["version"], start["ranks"]) == ([QWEN], "1.3.0rc13", 4)
-
-
-def test_a_reinstalled_machine_stops_the_run_until_its_key_is_accepted(lab, serving_spark):
-    fresh = lab.replace("spark-b", trust=False)
-    untouched = snapshot(fresh)
-    assert f"ssh-keygen -R {fresh.address}" in serving_spark.stack.failed_up("--refresh")
-    assert snapshot(fresh) == untouched
-    lab.user.trust(fresh)
-    serving_spark.stack.up()
-    assert running(lab) == {"spark-a": HEAD, "spark-b": WORKER}
-    assert chat(serving_spark.head)

@@ -1,6 +1,8 @@
 """A shipped stack that is already serving, for tests that are not about its first `up`."""
 
+import contextlib
 import json
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -11,10 +13,9 @@ from .observe import chat, supervisor
 from .snapshot import snapshot
 from .spec import STACKS, HostSpec
 from .stack import Stack
-from .system import STATE, wait_until, write
+from .system import wait_until, write
 
 BEFORE, FIRST_UP = "before.json", "first-up.json"
-LENT = STATE / "lent"  # names the deployment that is up and unchanged, if there is one
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,6 @@ class FirstUp:
     """What the `up` on cold hosts printed and downloaded, before they were saved."""
 
     stdout: str
-    settings: dict[str, Any]
     hub_requests: list[dict[str, Any]]
     uplink_bytes: int
 
@@ -55,19 +55,18 @@ class Deployed:
         wait_until(lambda: supervisor(head)["phase"] == "serving", "the supervisor to agree")
 
 
-def fresh(lab: Lab, name: str, **settings: object) -> Deployed:
-    """New hosts that serve the stack with these settings. The engine has started once on them."""
+def first_up(lab: Lab, name: str) -> Deployed:
+    """New hosts after the stack's first `up`."""
+    new = begin(lab, name)
+    up = new.stack.up()
+    record = FirstUp(up.stdout, lab.internet.hub_requests(), lab.internet.uplink_bytes())
+    write(lab.user.home / FIRST_UP, json.dumps(asdict(record)))
+    return new
 
-    def deploy() -> None:
-        stack = begin(lab, name).stack
-        stack.configure(**settings)
-        up = stack.up()
-        record = FirstUp(
-            up.stdout, stack.settings(), lab.internet.hub_requests(), lab.internet.uplink_bytes()
-        )
-        write(lab.user.home / FIRST_UP, json.dumps(asdict(record)))
 
-    saved.restore(lab, _key(name, settings), deploy)
+def fresh(lab: Lab, name: str) -> Deployed:
+    """The same, booted from a copy of their disks. The engine has started once since."""
+    saved.restore(lab, name, lambda: first_up(lab, name))
     deployed = Deployed(Stack(name, lab.user), lab.hosts)
     deployed.wait_until_serving()
     return deployed
@@ -82,25 +81,20 @@ def begin(lab: Lab, name: str, *hosts: HostSpec) -> Deployed:
     return Deployed(stack, lab.hosts)
 
 
-def borrow(lab: Lab, name: str, **settings: object) -> Deployed:
-    """The deployment that the last test gave back, or else a fresh one."""
-    if not (LENT.exists() and LENT.read_text() == _key(name, settings)):
-        return fresh(lab, name, **settings)
-    LENT.unlink()
-    return Deployed(Stack(name, lab.user), lab.hosts)
+@contextlib.contextmanager
+def mended(lab: Lab) -> Iterator[None]:
+    """Ends all faults after the context."""
+    try:
+        yield
+    finally:
+        lab.internet.restore()
+        for host in lab.hosts:
+            host.power_on()
+            host.clear()
 
 
-def give_back(lab: Lab, deployed: Deployed, **settings: object) -> None:
-    """End all faults, and leave the deployment for the next test if it serves as before."""
-    if deployed.stack.settings() != deployed.first_up.settings:
-        return
-    lab.internet.restore()
-    for host in deployed.hosts:
-        host.power_on()
-        host.clear()
-    if supervisor(deployed.head)["phase"] == "serving" and chat(deployed.head, deployed.port):
-        write(LENT, _key(deployed.stack.name, settings))
-
-
-def _key(name: str, settings: dict[str, object]) -> str:
-    return "-".join([name, *(f"{key}={value}" for key, value in sorted(settings.items()))])
+def logs_in_without_a_restart(stack: Stack, host: Host) -> bool:
+    """Makes a Command log in, which an `up` with nothing to do would not."""
+    starts = len(host.starts())
+    stack.configure(stallSeconds=int(stack.settings().get("stallSeconds", 100)) + 1)
+    return stack.up().changes["model-activate"] == "update" and len(host.starts()) == starts

@@ -44,6 +44,11 @@ def ranks(host: Host) -> list[str]:
     return host.ssh("pgrep -f '^python3 -m engine[.]'", check=False).stdout.split()
 
 
+def job(host: Host, name: str) -> str:
+    """The id of the job's current run, or nothing."""
+    return host.ssh(f"systemctl show -P InvocationID trtllm-deploy-{name}").stdout.strip()
+
+
 def recovers(head: Host, fault: Callable[[], object], port: int = 8355, within: float = 60) -> None:
     """Breaks something, and waits for a new start of the engine to answer."""
     before = len(head.starts())

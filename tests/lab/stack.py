@@ -1,15 +1,20 @@
 """Drives one stack with the real Pulumi CLI, and reports the steps that its engine took."""
 
+import contextlib
 import json
+import re
+import shlex
 import subprocess
 import tempfile
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from .system import STATE, Result
+from . import cgroups
+from .system import STATE, Result, wait_until
 from .user import PROJECT, Environment, User
 
 SCREEN_LINES = 24
@@ -30,6 +35,11 @@ class Operation(Result):
     @property
     def changes(self) -> dict[str, str]:
         return {name: op for name, op in self.steps.items() if op not in UNCHANGED}
+
+    @property
+    def own_changes(self) -> dict[str, str]:
+        """Without the dynamic provider, which is given all config and so changes with any."""
+        return {name: op for name, op in self.changes.items() if name != "default"}
 
 
 @dataclass(frozen=True)
@@ -73,6 +83,23 @@ class Stack:
         command = self._command("up", "--yes", "--skip-preview", *flags)
         return self.user.popen(*command, env=self.env, cwd=self.project)
 
+    def kill_up(self, when: Callable[[], Any]) -> Any:
+        """Kills an `up` once `when` gives something true, and unlocks the stack."""
+        with self.start_up() as up:
+            try:
+                return wait_until(when, "the moment to kill up", 180)
+            finally:
+                cgroups.remove("controller")  # with its plugins, which have their own groups
+                up.wait()
+                self.pulumi("cancel", "--yes")
+
+    def paste(self, message: str, word: str) -> Result:
+        """Runs the command in a message that has `word` in it."""
+        command = next(each for each in re.findall("`(.*?)`", message) if word in each)
+        unattended = {"PULUMI_SKIP_CONFIRMATIONS": "true", "PULUMI_OPTION_SKIP_PREVIEW": "true"}
+        env = {**unattended, **(self.env or {})}
+        return self.user.run("env", *shlex.split(command), env=env, cwd=self.project)
+
     def settings(self) -> dict[str, Any]:
         config = yaml.safe_load(self.file.read_text()).get("config") or {}
         return {key.removeprefix("trtllm:"): value for key, value in config.items()}
@@ -83,6 +110,16 @@ class Stack:
         merged = document.get("config", {}) | {f"trtllm:{key}": keys[key] for key in keys}
         document["config"] = {key: value for key, value in merged.items() if value is not None}
         self.file.write_text(yaml.safe_dump(document, sort_keys=False))
+
+    @contextlib.contextmanager
+    def trying(self, **keys: object) -> Iterator[None]:
+        """The stack file has these settings within the context, and is put back after it."""
+        written = self.file.read_text()
+        self.configure(**keys)
+        try:
+            yield
+        finally:
+            self.file.write_text(written)
 
     def imitate(self, example: str) -> None:
         """Take an example's settings in place of this stack's."""

@@ -1,0 +1,125 @@
+"""A new H100 whose runs are cut short, and which a purge leaves as it was found."""
+
+import os
+import re
+import signal
+from pathlib import Path
+
+import pytest
+
+from lab import cgroups, deployed, spec
+from lab.deployed import mended
+from lab.observe import CACHE, chat, job, models, supervisor
+from lab.snapshot import snapshot
+from lab.system import wait_until
+from lab.user import TMP
+
+
+@pytest.fixture(scope="module")
+def untouched(lab):
+    """The host with two GPUs, its stack, and its snapshot with images and weights."""
+    new = deployed.begin(lab, "h100", spec.h100(gpus=2))
+    return new, snapshot(new.head, caches=True)
+
+
+@pytest.fixture
+def h100(lab, untouched):
+    with mended(lab):
+        yield untouched[0]
+
+
+def test_a_snapshot_shows_what_is_left_and_a_reboot_keeps_only_the_disk(h100):
+    host = h100.head
+    before, boot = snapshot(host), host.ssh("cat /proc/sys/kernel/random/boot_id").stdout
+    host.ssh("touch /etc/kept; ip address add 192.168.201.15/24 dev ens3")
+    host.ssh("systemd-run -q -u lost sleep inf")
+    kinds = [line.split()[0] for line in snapshot(host) - before]
+    assert sorted(kinds) == ["address", "file", "unit"]
+    host.reboot()
+    assert host.ssh("cat /proc/sys/kernel/random/boot_id").stdout != boot
+    assert [line.split()[1] for line in snapshot(host) - before] == ["/etc/kept"]
+    host.ssh("rm /etc/kept")
+
+
+def test_a_transfer_outlives_a_killed_up_and_a_lost_connection(lab, h100):
+    stack, host = h100.stack, h100.head
+    lab.internet.throttle(5)
+    pull = stack.kill_up(lambda: job(host, "pull"))
+    stack.refresh("--clear-pending-creates")
+    with stack.start_up() as up:
+        for line in up.stdout:
+            if "Pulling" in line:
+                break
+        assert job(host, "pull") == pull
+        host.fault("reset-ssh")
+        lab.internet.restore()
+        output = up.stdout.read()
+    assert up.returncode == 0, output
+    assert "pending" not in output
+    size = int(host.ssh("docker images -q | xargs docker inspect -f '{{.Size}}'").stdout)
+    assert lab.internet.uplink_bytes() < 1.1 * size
+    assert chat(host, 8000)
+
+
+def test_reverting_a_setting_undoes_a_switch_that_a_killed_up_did_not_record(h100):
+    stack, host = h100.stack, h100.head
+    starts = len(host.starts())
+    stack.configure(options={"kv_cache_config": {"free_gpu_memory_fraction": 0.8}})
+    stack.kill_up(lambda: job(host, "activate"))
+    wait_until(lambda: host.starts()[starts:] and not job(host, "activate"), "the switch")
+    stack.configure(options=None)
+    stack.up()
+    assert ["kv_cache_config" in each["options"] for each in host.starts()[starts:]] == [
+        True,
+        False,
+    ]
+
+
+def test_after_kill_9_the_agent_ends_and_the_next_run_says_what_to_type(h100):
+    def ours():
+        pids = (cgroups.path("controller") / "cgroup.procs").read_text().split()
+        names = (Path(f"/proc/{pid}/comm") for pid in pids)
+        running = [each.read_text() for each in names if each.exists()]
+        return [*TMP.glob("trtllm-deploy-*"), *filter(re.compile("python|ssh").match, running)]
+
+    stack, host = h100.stack, h100.head
+    starts = len(host.starts()) + 1
+    host.fault("slow-load", 4)
+    stack.configure(env={"CHANGED": "1"})
+    with stack.start_up() as up:
+        wait_until(lambda: len(host.starts()) == starts, "the switch")
+        assert ours()
+        os.kill(up.pid, signal.SIGKILL)
+    wait_until(lambda: not ours(), "the program, its providers and the agents to end", 20)
+
+    assert "pulumi cancel" in stack.up(check=False).output
+    advice = stack.preview().output
+    stack.paste(advice, "cancel --yes")
+    stack.paste(advice, "clear-pending-creates")
+    stack.up()
+    assert (len(host.starts()), supervisor(host)["phase"]) == (starts, "serving")
+    assert not list(stack.user.home.glob(".cache/trtllm-deploy/killed-*"))
+
+
+def test_the_two_gpu_example_serves_from_the_hub_and_a_folder_and_a_purge_takes_it_all(
+    h100, untouched
+):
+    stack, host = h100.stack, h100.head
+    starts = len(host.starts())
+    stack.imitate("h100-tp2")
+    first = stack.up()
+    assert "model-all-reduce-h100" in first.steps and "all-reduce" not in str(first.warnings)
+    assert (models(host, 8000), host.starts()[-1]["ranks"]) == ([stack.settings()["model"]], 2)
+
+    repository = stack.settings()["model"].replace("/", "--")
+    host.ssh(f"cp -rL {CACHE}/hub/models--{repository}/snapshots/* /srv/my-model")
+    stack.configure(model="/srv/my-model")
+    stack.up()
+    assert models(host, 8000) == [stack.outputs()["model"]] == ["my-model"]
+
+    stack.configure(purgeOnDestroy=True)
+    stack.up()
+    assert len(host.starts()) == starts + 2
+    stack.destroy()
+    host.ssh("rm -r /srv/my-model")
+    assert snapshot(host, caches=True) == untouched[1]
