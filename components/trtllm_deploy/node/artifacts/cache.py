@@ -49,6 +49,10 @@ def snapshot(model: str, commit: str) -> Path:
     return hub() / folder_name(model) / "snapshots" / commit
 
 
+def folder_of(weights: protocol.Weights) -> Path:
+    return snapshot(weights.model, weights.commit) if weights.commit else Path(weights.model)
+
+
 def unfinished(model: str, commit: str, name: str) -> Path:
     """Our partial download of a file. Those of `hf` may have holes, so they are not resumed."""
     ours = f"trtllm-deploy-{commit}-{protocol.digest(name)}.incomplete"
