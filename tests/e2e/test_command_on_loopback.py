@@ -170,9 +170,14 @@ def test_a_tunnel_lasts_until_it_is_ended(project):
         httpx.get(f"{url}/models", trust_env=False)
 
 
+def test_with_no_terminal_tune_restarts_nothing_unasked(project):
+    assert "add --yes" in project.run("tune -s main", status=1)[1]
+    assert project.deployed() == []
+
+
 def test_tune_goes_past_a_failure_and_puts_everything_back(project):
     before = (project.folder / "Pulumi.main.yaml").read_bytes()
-    out, err = project.run("tune -s main speculative.draftLength 13 none --rounds 1")
+    out, err = project.run("tune --yes -s main speculative.draftLength 13 none --rounds 1")
     assert err.startswith("The endpoint will restart") and "13 is unlucky" in err
     assert "failed" in out and "pulumi config rm --stack main --path speculative\n" in out
     assert project.deployed() == ["13", "None", "3"]
@@ -181,7 +186,7 @@ def test_tune_goes_past_a_failure_and_puts_everything_back(project):
 
 
 def test_ctrl_c_in_the_middle_of_an_update_puts_the_stack_back(project):
-    with project.start("tune -s main speculative.draftLength 99 2") as tune:
+    with project.start("tune --yes -s main speculative.draftLength 99 2") as tune:
         while not (project.folder / "stuck").exists():
             with pytest.raises(subprocess.TimeoutExpired):
                 tune.wait(0.1)
@@ -193,7 +198,7 @@ def test_ctrl_c_in_the_middle_of_an_update_puts_the_stack_back(project):
 def test_tune_does_not_deploy_someones_pending_change(project):
     project.pulumi("config", "set", "-s", "main", "--path", "speculative.draftLength", "4")
     try:
-        assert "differs from what is deployed" in project.run("tune -s main", status=1)[1]
+        assert "differs from what is deployed" in project.run("tune --yes -s main", status=1)[1]
     finally:
         project.pulumi("config", "set", "-s", "main", "--path", "speculative.draftLength", "3")
     assert project.deployed() == []

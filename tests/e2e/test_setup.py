@@ -21,6 +21,7 @@ from trtllm_deploy._steps.engine_version import require_recent_pulumi
 from trtllm_deploy.vendors import pulumi_cli
 
 CHECKOUT = Path(__file__).resolve().parents[2]
+COMMAND = Path(sys.prefix, "bin/trtllm-deploy")
 PASSWORD = 'it\'s $a "canary" %s \\n'
 
 
@@ -69,10 +70,13 @@ class Newcomer:
         values = self.new_terminal(f"pulumi config --stack {stack} --show-secrets --json")
         return {key.removeprefix("trtllm:"): v for key, v in json.loads(values).items()}
 
-    def _run(self, command, variables, **options):
+    def run(self, command, folder):
+        return self._run(command, {}, folder, input="")
+
+    def _run(self, command, variables, folder=None, **options):
         streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         env = self.env | variables
-        return subprocess.run(command, cwd=self.checkout, env=env, **streams, **options)
+        return subprocess.run(command, cwd=folder or self.checkout, env=env, **streams, **options)
 
 
 @pytest.fixture
@@ -163,22 +167,56 @@ def test_mistakes_are_named(newcomer, flags, text):
     assert "hf_canary" not in done.stdout
 
 
-def test_the_command_sets_up_a_project_from_init(newcomer, tmp_path):
-    project, command = tmp_path / "project", Path(sys.prefix, "bin/trtllm-deploy")
-    subprocess.run([command, "init", "h100", project], check=True)
-    (project / ".venv").symlink_to(sys.prefix)
-    stack = yaml.safe_load(without_secrets(project / "Pulumi.h100.yaml"))
+def init(folder):
+    """A new project, and the prefix of its keys."""
+    subprocess.run([COMMAND, "init", "h100", folder], check=True)
+    (folder / ".venv").symlink_to(sys.prefix)
+    return yaml.safe_load((folder / "Pulumi.yaml").read_text())["name"]
+
+
+def test_projects_from_init_share_no_stack_and_take_the_manuals_keys(newcomer, tmp_path):
+    one, two = init(tmp_path / "one"), init(tmp_path / "two")
+    stack = yaml.safe_load(without_secrets(CHECKOUT / "Pulumi.h100.yaml"))
     stack["config"]["trtllm:hosts"] = ["gpu"]  # A host's short form.
-    (project / "Pulumi.h100.yaml").write_text(yaml.safe_dump(stack))
+    file = tmp_path / "two/Pulumi.h100.yaml"
+    file.write_text(yaml.safe_dump(stack))
     (tmp_path / "token").write_text("hf_canary\n")
     flags = ["--yes", "--no-profile", "--host", "me@there", "--secret", "hfToken=token"]
-    subprocess.run(
-        [command, "setup", "project", *flags], cwd=tmp_path, env=newcomer.env, check=True
-    )
-    config = yaml.safe_load((project / "Pulumi.h100.yaml").read_text())["config"]
-    assert config["trtllm:hosts"] == [{"name": "gpu", "ssh": "me@there"}]
-    assert list(config["trtllm:hfToken"]) == ["secure"]
+    for folder in ("one", "two"):
+        done = newcomer.run([COMMAND, "setup", folder, *flags], tmp_path)
+        assert done.returncode == 0, done.stdout
+    config = yaml.safe_load(file.read_text())["config"]
+    assert config[f"{two}:hosts"] == [{"name": "gpu", "ssh": "me@there"}]
+    assert list(config[f"{two}:hfToken"]) == ["secure"]
     assert not (newcomer.home / ".profile").exists()
+    stacks = newcomer.home / ".local/state/trtllm-deploy/.pulumi/stacks"
+    assert {each.parent.name for each in stacks.glob("*/h100.json")} == {one, two}
+
+    file.write_text(file.read_text().replace(f"{two}:model:", "trtllm:model:"))
+    preview = ["sh", "-c", ". ~/.config/trtllm-deploy/env && pulumi preview"]
+    assert "to create" in newcomer.run(preview, file.parent).stdout
+
+
+def test_a_copy_of_a_project_shares_its_stack_only_when_told_to(newcomer, tmp_path):
+    init(tmp_path / "one")
+    setup = [COMMAND, "setup", "--yes", "--no-profile"]
+    assert newcomer.run(setup, tmp_path / "one").returncode == 0
+    copy = shutil.copytree(tmp_path / "one", tmp_path / "copy", symlinks=True)
+    for _ in range(2):
+        refused = newcomer.run(setup, copy)
+        assert refused.returncode == 1 and "`pulumi stack select h100`" in refused.stdout
+    assert newcomer.run(["pulumi", "stack", "select", "h100"], copy).returncode == 0
+    assert newcomer.run(setup, copy).returncode == 0
+
+
+def test_a_failed_install_is_tried_again(newcomer, tmp_path):
+    folder = tmp_path / "project"
+    subprocess.run([COMMAND, "init", "h100", folder], check=True)
+    (folder / "requirements.txt").write_text("./unreachable\n")
+    for _ in range(2):  # The first leaves a virtualenv, which Pulumi then takes for complete.
+        done = newcomer.run([COMMAND, "setup", "--yes", "--no-profile"], folder)
+        assert done.returncode == 1 and "Could not install requirements.txt" in done.stdout
+        assert "./unreachable" in done.stdout and "ModuleNotFoundError" not in done.stdout
 
 
 def test_the_program_refuses_an_engine_that_is_too_old(tmp_path, monkeypatch):

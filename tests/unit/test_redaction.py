@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from trtllm_deploy.cli import report
 from trtllm_deploy.cli.report.redaction import REMOVED, Redactor
 from trtllm_deploy.node.diagnosis import engine_log
 
@@ -60,6 +61,31 @@ def test_variables_are_learned_from_settings_and_from_a_containers_arguments():
     }
 
 
+@pytest.mark.parametrize("name", ["DB_PASS", "hfToken", "PIN_SECRET"])
+@pytest.mark.parametrize("value", ["q", "q7z", 73, "q7z9x"])
+def test_a_short_secret_goes_wherever_it_stands(name, value):
+    redactor = Redactor()
+    redactor.learn({"env": {name: value}})
+    lines = ["--env={n}={v}", "{n}: {v}", "login failed with {v}.", "a%3D{v}", "first\\n{v}"]
+    for line in lines:
+        assert str(value) not in redactor.clean(line.format(n=name, v=value))
+
+
+@pytest.mark.parametrize("value", ["q", "q7z", "q7z9x"])
+def test_a_short_value_of_an_unknown_variable_goes_from_beside_its_name(value):
+    redactor, document = Redactor(), {"env": {"LICENCE": value}, "run": [f"--env=OLD={value}"]}
+    redactor.learn(document)
+    logs = [f"LICENCE={value}", f"{{'LICENCE': '{value}'}}", f"  OLD: {value}"]
+    assert value not in json.dumps(redactor.clean([document, *logs]))
+
+
+def test_every_value_of_a_secret_block_goes():
+    redactor = Redactor()
+    block = {"secret": True, "value": "", "objectValue": {"a": "q7z", "b": [7373]}}
+    assert report._settings({"trtllm:env": block}, redactor) == {"trtllm:env": REMOVED}
+    assert redactor.clean("q7z 7373") == f"{REMOVED} {REMOVED}"
+
+
 def test_a_webhooks_path_and_each_line_of_a_key_go_by_themselves():
     redactor = Redactor()
     redactor.add("https://hooks.example.com/services/T0/canary\n")
@@ -86,5 +112,5 @@ def test_what_a_reader_needs_stays():
     }
     redactor.learn(useful)
     cleaned = redactor.clean(useful)
-    assert cleaned == useful | {"env": useful["env"] | {"USE_TOKEN_CACHE": REMOVED}}
+    assert cleaned == useful | {"env": useful["env"] | {"USE_TOKEN_CACHE": REMOVED, "X": REMOVED}}
     assert redactor.clean("sudo: ada.") == f"sudo: {REMOVED}."

@@ -25,9 +25,18 @@ class _Parser(ArgumentParser):
         )
 
 
+class _Version(argparse.Action):
+    def __call__(self, parser: ArgumentParser, *_: object) -> NoReturn:  # type: ignore[override]
+        from importlib import metadata  # slow to import
+
+        print(parser.prog, metadata.version("trtllm-deploy"))
+        parser.exit()
+
+
 def parser() -> ArgumentParser:
     root = _Parser(prog="trtllm-deploy", description=_ABOUT, epilog=_EXIT_CODES)
     root.add_argument("-s", "--stack", help="the Pulumi stack (default: the selected one)")
+    root.add_argument("--version", action=_Version, nargs=0, help="print the version")
     commands = root.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, summary, groups in (
         ("status", "show each node, and check that the model generates", (_stack, _json, _model)),

@@ -14,29 +14,14 @@ import httpx
 from ..inference import openai_api
 from ..inference.openai_api import Json
 from ..node.protocol.errors import Failure
-from ..settings.secrets import api_keys, clean_secret, secret_key
+from ..settings.secrets import api_keys, clean_secret
 from ..ssh import openssh, remote_node
 from ..ssh.agent import Credentials
-from ..vendors import cost, pulumi_cli
+from ..vendors import cost
+from .project import Config
+from .project import pulumi as pulumi
 
 _OUTPUTS = ("model", "endpoint", "enginePort", "logins")
-
-
-def pulumi(*arguments: str, stdin: str = "") -> str:
-    """Runs `pulumi`, and returns its output. Pass a secret in `stdin`, which `ps` does not show."""
-    command = ["pulumi", "--non-interactive", "--color=never", *arguments]
-    try:
-        done = subprocess.run(command, capture_output=True, text=True, input=stdin)
-    except FileNotFoundError:
-        raise Failure(
-            "pulumi is not on PATH. Install it: https://www.pulumi.com/docs/install/"
-        ) from None
-    if done.returncode:
-        if (found := pulumi_cli.installed()) and pulumi_cli.is_too_old(found):
-            raise Failure(f"Pulumi {found} is too old. {pulumi_cli.UPGRADE}")
-        said = done.stderr.strip().removeprefix("error: ")
-        raise Failure(f"{said}\nRun this in the Pulumi project's folder, and name a --stack.")
-    return done.stdout
 
 
 @dataclass(frozen=True)
@@ -65,10 +50,9 @@ class Deployment:
 
     @classmethod
     def read(cls, stack: str | None) -> "Deployment":
-        flags = ["--json", "--show-secrets", *([f"--stack={stack}"] if stack else [])]
         with ThreadPoolExecutor() as pool:
-            calls = [("stack", "output"), ("config",)]
-            outputs, config = pool.map(lambda call: json.loads(pulumi(*call, *flags)), calls)
+            asked = pool.submit(pulumi, "stack", "output", "--json", "--show-secrets", stack=stack)
+            config, outputs = Config(stack, reveal=True), json.loads(asked.result())
         return replace(cls.of(outputs, credentials_of(config)), api_key=_api_key(config))
 
     @classmethod
@@ -163,9 +147,9 @@ class Deployment:
         return done.stdout
 
 
-def credentials_of(config: Json) -> Credentials:
+def credentials_of(config: Config) -> Credentials:
     """The stack's own SSH key, where it has one."""
-    secrets, values = _secrets(config), []
+    secrets, values = config.secrets, []
     for key in ("sshPrivateKey", "sshKeyPassphrase"):
         try:
             values.append(clean_secret(key, secrets[key]) if key in secrets else "")
@@ -174,17 +158,12 @@ def credentials_of(config: Json) -> Credentials:
     return Credentials(*values)
 
 
-def _api_key(config: Json) -> str:
+def _api_key(config: Config) -> str:
     """One of the stack's valid keys, by preference one that has no limits under `keys`."""
-    secrets = _secrets(config)
-    entries = [each.get("objectValue") for key, each in config.items() if key.endswith(":keys")]
+    secrets = config.secrets
+    entries = config.values.get("keys")
     limited = re.findall(r'"name": "([\w-]+)"', json.dumps(entries))
     for _, name in sorted(api_keys(secrets).items(), key=lambda each: each[0] in limited):
         with contextlib.suppress(ValueError):
             return clean_secret(name, secrets[name])
     return ""
-
-
-def _secrets(config: Json) -> dict[str, str]:
-    given = {secret_key(key.partition(":")[2]): each.get("value") for key, each in config.items()}
-    return {name: value for name, value in given.items() if name and value}

@@ -7,16 +7,15 @@ import contextlib
 import shutil
 import signal
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
 from pulumi import automation
 
 from ..node.protocol.errors import Failure
-from . import deployment, output
+from . import output, project
 
 
 @dataclass(frozen=True)
@@ -41,20 +40,12 @@ class _Workspace(automation.LocalWorkspace):
 
 
 class Experiment:
-    def __init__(self, stack: str | None, changes: Sequence[Change]) -> None:
-        name = stack or deployment.pulumi("stack", "--show-name").strip()
-        project, self._original = _locate(name)
-        self.stack = automation.Stack.select(name, _Workspace(work_dir=str(project)))
+    def __init__(self, stack: str | None) -> None:
+        name = stack or project.pulumi("stack", "--show-name").strip()
+        self._original = project.stack_file(name)
+        self.stack = automation.Stack.select(name, _Workspace(work_dir=str(project.folder())))
         self._changed = self._unsure = False
-        drafts = any(change.setting.startswith("speculative") for change in changes)
         with _as_failure():
-            if drafts and not any(
-                key.endswith((":speculative", ":recipe")) for key in self.stack.get_all_config()
-            ):
-                raise Failure(
-                    "This stack has no `speculative` draft model. Name a setting and its values, "
-                    "as in: trtllm-deploy tune serve.maxBatchSize 8 64"
-                )
             if self.stack.preview(color="never").change_summary.keys() - {"same"}:
                 raise Failure(
                     f"{self._original.name} differs from what is deployed, so the endpoint could "
@@ -80,7 +71,7 @@ class Experiment:
         """Deploy the stack with this one change, and return its outputs."""
         with tempfile.TemporaryDirectory() as folder:
             variant = Path(shutil.copyfile(self._original, Path(folder, self._original.name)))
-            deployment.pulumi(*change.command(self.stack.name, "--config-file", str(variant)))
+            project.pulumi(*change.command(self.stack.name, "--config-file", str(variant)))
             with _uninterrupted(then_stop=True):
                 self._changed = True
                 return self._up(variant)
@@ -97,15 +88,6 @@ class Experiment:
             )
         self._unsure = False
         return {name: each.value for name, each in result.outputs.items()}
-
-
-def _locate(stack: str) -> tuple[Path, Path]:
-    """The project's folder and the stack's file, found as Pulumi finds them."""
-    for folder in (Path.cwd(), *Path.cwd().parents):
-        if (folder / "Pulumi.yaml").exists():
-            stacks = yaml.safe_load((folder / "Pulumi.yaml").read_text()).get("stackConfigDir", "")
-            return folder, folder / stacks / f"Pulumi.{stack.rpartition('/')[2]}.yaml"
-    raise Failure("There is no Pulumi.yaml here. Run this in the Pulumi project's folder.")
 
 
 @contextlib.contextmanager

@@ -2,15 +2,18 @@
 
 import importlib.metadata
 import json
+import re
+import secrets
 from argparse import Namespace
 from pathlib import Path
 
 import yaml
 
 from ..node.protocol.errors import Failure
-from . import recipes
+from . import project, recipes
 
 _NAME = "trtllm-deploy"
+_NAME_LINE = re.compile(r"^name: ([\w.-]+)$", re.MULTILINE)
 _PACKAGE = Path(__file__).resolve().parents[1]
 
 
@@ -26,6 +29,9 @@ def run(args: Namespace) -> int:
     origin = importlib.metadata.distribution(_NAME).read_text("direct_url.json")
     files["requirements.txt"] = f"{requirement(origin)}\n"
     folder: Path = args.folder
+    identity = _project_name(folder)
+    files["Pulumi.yaml"] = _NAME_LINE.sub(f"name: {identity}", files["Pulumi.yaml"])
+    files[stack_file] = project.with_prefix(files[stack_file], identity)
     present = [name for name in files if (folder / name).exists() or (folder / name).is_symlink()]
     if different := [name for name in present if (folder / name).read_text() != files[name]]:
         raise Failure(
@@ -41,6 +47,15 @@ def run(args: Namespace) -> int:
     if not args.recipe:
         print("For another model, see `trtllm-deploy recipes`, and give setup --recipe NAME.")
     return 0
+
+
+def _project_name(folder: Path) -> str:
+    """The name that the project has, or else a new one: projects of one name share their stacks."""
+    file = folder / "Pulumi.yaml"
+    if file.exists() and (found := _NAME_LINE.search(file.read_text())):
+        return found[1]
+    words = re.findall(r"[a-z][a-z0-9]*", folder.resolve().name.lower()[:30])
+    return "-".join([*(words or [project.NAMESPACE]), secrets.token_hex(3)])
 
 
 def _with_recipe(template: str, name: str, folder: Path) -> str:

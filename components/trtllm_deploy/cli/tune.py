@@ -1,18 +1,16 @@
 """`trtllm-deploy tune`"""
 
-import json
 import shlex
-import sys
 from argparse import Namespace
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 
 from ..inference import benchmark
 from ..node.protocol.errors import Failure
 from ..settings import catalog, recipe
 from . import bench, output
-from .deployment import Deployment, pulumi
+from .deployment import Deployment
 from .experiment import Change, Experiment
-from .recipes import config_values
+from .project import Config
 
 _DRAFT_LENGTH = "speculative.draftLength"
 _BAR = 24
@@ -32,17 +30,16 @@ class Trial:
 def run(args: Namespace) -> int:
     changes = _changes(args.setting or _DRAFT_LENGTH, args.values)
     deployed = Deployment.read(args.stack).select(args.model)
-    if deployed.replicas[0].slot:
-        changes = _in_entry(changes, deployed.model, args.stack)
-    changes = [_over_recipe(each, args.stack) for each in changes]
+    config = Config(args.stack)
+    changes = [_placed(each, deployed.model, config) for each in changes]
     output.note(
         f"The endpoint will restart up to {len(changes) + 1} times: once for each of "
         f"{len(changes)} trials, and once to put it back as it was."
     )
-    if sys.stdin.isatty() and not args.yes and not output.confirm("Go on?"):
-        raise Failure("Nothing was changed.")
+    if not (args.yes or output.confirm("Go on?")):
+        raise Failure("Nothing was changed. To restart it with no question, add --yes.")
     trials: list[Trial] = []
-    with Experiment(args.stack, changes) as experiment:
+    with Experiment(args.stack) as experiment:
         try:
             for change in changes:
                 output.note(f"Trying {change}")
@@ -56,7 +53,7 @@ def run(args: Namespace) -> int:
 
 
 def _changes(setting: str, values: list[str]) -> list[Change]:
-    setting = setting.removeprefix("trtllm:")
+    setting = setting.rpartition(":")[2]
     if not values and setting != _DRAFT_LENGTH:
         raise Failure(f"Give the values to try, as in: trtllm-deploy tune {setting} 1 2 4")
     without = Change("speculative" if setting == _DRAFT_LENGTH else setting, None)
@@ -64,27 +61,28 @@ def _changes(setting: str, values: list[str]) -> list[Change]:
     return [without if value == "none" else Change(setting, value) for value in values]
 
 
-def _in_entry(changes: list[Change], name: str, stack: str | None) -> list[Change]:
-    """Moves the changes into the model's entry of `models`."""
-    flags = [f"--stack={stack}"] if stack else []
-    entries = json.loads(pulumi("config", "get", "models", *flags))
-    names = [str(entry.get("name", "")).strip() for entry in entries]
-    if name not in names:
-        raise Failure(f"The stack file no longer has the model {name}. Run `pulumi up` first.")
-    prefix = f"models[{names.index(name)}]."
-    return [replace(each, setting=prefix + each.setting.removeprefix(prefix)) for each in changes]
-
-
-def _over_recipe(change: Change, stack: str | None) -> Change:
-    """Sets a key to `none` if a recipe has it, since removing it would bring that value back."""
-    if change.value is not None:
-        return change
-    config = config_values(pulumi("config", "--json", *([f"--stack={stack}"] if stack else [])))
-    try:
-        from_recipe = recipe.sets(config, catalog.project_file(), change.setting)
+def _placed(change: Change, model: str, config: Config) -> Change:
+    """The change as `pulumi config` takes it: with `models`, inside the model's entry."""
+    block, prefix = config.values, ""
+    if entries := config.values.get("models"):
+        names = [str(entry.get("name", "")).strip() for entry in entries]
+        if model not in names:
+            raise Failure(f"The stack file no longer has the model {model}. Run `pulumi up` first.")
+        block, prefix = entries[names.index(model)], f"models[{names.index(model)}]."
+    setting = change.setting.removeprefix(prefix)
+    has_draft = {"speculative", "recipe"} & {*block, *config.values}
+    if setting.startswith("speculative") and not has_draft:
+        raise Failure(
+            f"{model} has no `speculative` draft model. Name a setting and its values, "
+            "as in: trtllm-deploy tune serve.maxBatchSize 8 64"
+        )
+    value = change.value
+    try:  # Removing a key that a recipe has would only bring the recipe's value back.
+        if value is None and recipe.sets(config.values, catalog.project_file(), prefix + setting):
+            value = recipe.REMOVE
     except ValueError as error:
         raise Failure(str(error)) from None
-    return replace(change, value=recipe.REMOVE) if from_recipe else change
+    return Change(config.key(prefix + setting), value)
 
 
 def _try(experiment: Experiment, before: Deployment, change: Change, args: Namespace) -> Trial:

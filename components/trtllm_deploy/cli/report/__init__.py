@@ -29,7 +29,8 @@ from ...ssh import remote_node
 from ...ssh.agent import Credentials
 from ...vendors import pulumi_cli
 from .. import output, selftest
-from ..deployment import Deployment, credentials_of, pulumi
+from ..deployment import Deployment, credentials_of
+from ..project import Config, pulumi
 from .redaction import REMOVED, Redactor, is_secret_name
 
 _PACKAGES = ("trtllm-deploy", "pulumi", "pulumi-command", "pulumi-docker", "pydantic", "httpx")
@@ -51,12 +52,12 @@ class _Report:
 
 
 def run(args: Namespace) -> int:
-    flags = ["--show-secrets", *([f"--stack={args.stack}"] if args.stack else [])]
-    config, report = json.loads(pulumi("config", "--json", *flags)), _Report()
+    config, report = Config(args.stack, reveal=True), _Report()
     report.files["versions.json"] = _versions()
-    report.files["settings.json"] = _settings(config, report.redactor)
+    report.files["settings.json"] = _settings(config.entries, report.redactor)
     with report.part("The hosts"):
-        state = json.loads(pulumi("stack", "export", *flags))["deployment"] or {}
+        exported = pulumi("stack", "export", "--show-secrets", stack=args.stack)
+        state = json.loads(exported)["deployment"] or {}
         _hosts(report, state.get("resources") or [], credentials_of(config), args.lines)
     if not args.no_selftest:
         with report.part("selftest"):
@@ -111,11 +112,11 @@ def _parsed(text: str) -> object:
 
 
 def _leaves(value: object) -> list[str]:
-    """The longer strings in a block. Pulumi does not say which of a block's values is secret."""
+    """The values in a block. Pulumi does not say which of a block's values is secret."""
     if isinstance(value, dict | list):
         inner = value.values() if isinstance(value, dict) else value
         return [leaf for each in inner for leaf in _leaves(each)]
-    return [value] if isinstance(value, str) and len(value) > 3 else []
+    return [] if value is None or isinstance(value, bool) else [str(value)]
 
 
 def _is_own_secret(variable: str) -> bool:

@@ -2,7 +2,6 @@
 
 import base64
 import json
-import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -11,15 +10,19 @@ from urllib.parse import quote, quote_plus, urlsplit
 from ...settings.secrets import secret_key
 
 REMOVED = "[removed]"
-_SHORT = 6  # a shorter value, such as "true", is removed only where its name is beside it
+_FRAGMENT = 6  # the shortest piece of a secret that is looked for
+_SHORT = 4  # a shorter value of an ordinary variable is removed only where its name is beside it
 _LONG = 8  # a shorter secret is removed only where it is a whole word
+_SWITCH = re.compile(r"(?i)[01]?|true|false|yes|no|on|off|none")  # as in USE_TOKEN_CACHE=1
+# Where a word starts, also after an escape such as \n or %3D.
+_WORD_START = r"(?:(?<![^\W_])|(?<=\\[nrt])|(?<=%[\dA-F]{2}))"
 
 _SECRET_WORD = (
     r"(?:(?<!tik)token(?!s|izer)|secret|passw(?:or)?d|passphrase|credential|webhook"
     r"|(?:api|access|private|hmac)[_-]?key)"
 )
 _SECRET_NAME = re.compile(rf"(?i){_SECRET_WORD}|(^|_)(auth|pass|pw)(_|$)|_key$")
-_VARIABLE_BLOCKS = ("env", "env_overrides", "late_env")
+_VARIABLE_BLOCKS = ("env", "env_overrides")
 # Variables that tune the engine or say where things are. The values of all others are removed.
 _HARMLESS_VARIABLE = re.compile(
     r"(?i)(NCCL|UCX|OMPI|CUDA|TLLM|TRT_?LLM|TRITON|(PY)?TORCH\w*|TIKTOKEN|FLASHINFER|HF)_\w+"
@@ -47,6 +50,7 @@ class Redactor:
 
     def __init__(self) -> None:
         self._known: set[str] = set()
+        self._variables: set[str] = set()  # whose values are removed wherever they are assigned
 
     def add(self, secret: str) -> None:
         """Remembers a value, in each form in which a program might print it."""
@@ -63,8 +67,11 @@ class Redactor:
         """Finds the secrets in parsed JSON, by the names that they have there."""
         for name, value, is_variable in _named_values(document):
             unknown = is_variable and not _HARMLESS_VARIABLE.fullmatch(name)
-            if len(value) >= (_SHORT if is_secret_name(name) else _LONG if unknown else math.inf):
+            private = is_secret_name(name) or (unknown and len(value) >= _SHORT)
+            if private and not _SWITCH.fullmatch(value):
                 self.add(value)
+            if unknown or (is_variable and private):
+                self._variables.add(name)
             for password in re.findall(r"://[^/\s:]*:([^/\s]+)@", value):
                 self.add(password)
 
@@ -72,19 +79,21 @@ class Redactor:
         """A copy of text, or of parsed JSON, without the secrets."""
         secrets = sorted(self._known, key=len, reverse=True)
         forms = [
-            re.escape(each) if len(each) >= _LONG else rf"(?<![^\W_]){re.escape(each)}(?![^\W_])"
+            re.escape(each) if len(each) >= _LONG else rf"{_WORD_START}{re.escape(each)}(?![^\W_])"
             for each in secrets
         ]
         known = re.compile("|".join(forms) or "(?!)")
+        names = "|".join(map(re.escape, self._variables)) or "(?!)"
+        assigned = re.compile(rf"(\b(?:{names})(?:=|[\"']?: ?)[\"']?)[^\s\"',]+")
 
         def clean_text(text: str) -> str:
             pieces = _CUT.split(known.sub(REMOVED, text))
             text = "".join(_without_fragments(piece, secrets) for piece in pieces)
-            for pattern in _PATTERNS:
+            for pattern in (assigned, *_PATTERNS):
                 text = pattern.sub(rf"\1{REMOVED}", text)
             return text
 
-        return _cleaned(document, clean_text)
+        return _cleaned(document, clean_text, self._variables)
 
 
 def is_secret_name(name: str) -> bool:
@@ -109,20 +118,26 @@ def _named_values(value: object, path: tuple[str, ...] = ()) -> Iterator[tuple[s
 def _without_fragments(piece: str, secrets: list[str]) -> str:
     """Removes a secret that was cut: its start at the text's end, or its end at the start."""
     for secret in secrets:
-        if len(secret) <= _SHORT or len(piece) < _SHORT:
+        if len(secret) <= _FRAGMENT or len(piece) < _FRAGMENT:
             break
-        if (start := piece.rfind(secret[:_SHORT])) >= 0 and secret.startswith(piece[start:]):
+        start, last = piece.rfind(secret[:_FRAGMENT]), piece.find(secret[-_FRAGMENT:])
+        if start >= 0 and secret.startswith(piece[start:]):
             piece = piece[:start] + REMOVED
-        if (last := piece.find(secret[-_SHORT:])) >= 0 and secret.endswith(piece[: last + _SHORT]):
-            piece = REMOVED + piece[last + _SHORT :]
+        if last >= 0 and secret.endswith(piece[: last + _FRAGMENT]):
+            piece = REMOVED + piece[last + _FRAGMENT :]
     return piece
 
 
-def _cleaned(value: Any, clean: Callable[[str], str]) -> Any:
+def _cleaned(value: Any, clean: Callable[[str], str], variables: set[str]) -> Any:
     if isinstance(value, Mapping):
-        return {k: REMOVED if is_secret_name(k) else _cleaned(v, clean) for k, v in value.items()}
+        return {
+            key: REMOVED
+            if is_secret_name(key) or key in variables
+            else _cleaned(inner, clean, variables)
+            for key, inner in value.items()
+        }
     if isinstance(value, list):
-        return [_cleaned(inner, clean) for inner in value]
+        return [_cleaned(inner, clean, variables) for inner in value]
     if isinstance(value, str | int) and (text := clean(str(value))) != str(value):
         return text
     return value

@@ -1,6 +1,5 @@
 """`trtllm-deploy setup`: prepares this computer for `pulumi up`. It contacts no GPU host."""
 
-import json
 import os
 import shutil
 import sys
@@ -12,8 +11,10 @@ from pathlib import Path
 from ...node.protocol.errors import Failure
 from ...settings import SECRETS, Host, parse_target
 from ...settings.secrets import PER_HOST, clean_secret, secret_key
+from .. import project
+from ..project import Config, pulumi
 from . import backend, recipe_choice, shell
-from .terminal import ask, pulumi, say
+from .terminal import ask, say
 
 
 def run(args: Namespace) -> int:
@@ -39,26 +40,39 @@ def run(args: Namespace) -> int:
     backend.install_pulumi()
     passphrase_file = backend.open_stacks(stack, stacks, interactive)
     activate = shell.write_environment(command, passphrase_file, edit_profile=not args.no_profile)
+    _prefix_keys(stack)
     if args.recipe:
-        recipe_choice.use(stack, args.recipe)
-    hosts = _set_hosts(stack, args.host, interactive)
+        recipe_choice.use(Config(stack), args.recipe)
+    config = Config(stack)
+    hosts = _set_hosts(config, args.host, interactive)
     for key, value in _ask_secrets(hosts) if interactive and not secrets else secrets.items():
-        pulumi("config", "set", "--stack", stack, "--secret", key, stdin=value)
+        config.set_secret(key, value)
     if interactive and not args.recipe:
-        recipe_choice.offer(stack)
+        recipe_choice.offer(config)
+    backend.install_program()
     say("checking the settings with a preview, which contacts no host")
-    pulumi("preview", "--stack", stack, "--refresh=false", failure="The preview failed:")
+    pulumi("preview", "--refresh=false", stack=stack, failure="The preview failed:")
     how = "In each terminal, first run" if args.no_profile else "Open a new terminal, or run"
     say(f"done. {how}: {activate}")
     say(f"then, in {Path.cwd()}: pulumi up --stack {stack}")
     return 0
 
 
-def _set_hosts(stack: str, flags: list[str], interactive: bool) -> list[Host]:
+def _prefix_keys(stack: str) -> None:
+    """So that `pulumi config set` reaches the keys of an example that was copied in."""
+    file, name = Path(f"Pulumi.{stack}.yaml"), project.definition()["name"]
+    text = file.read_text("utf-8")
+    if (renamed := project.with_prefix(text, name)) != text:
+        file.write_text(renamed, "utf-8")
+        say(f"the keys in {file} now start with this project's name, {name}")
+
+
+def _set_hosts(config: Config, flags: list[str], interactive: bool) -> list[Host]:
+    stack = str(config.stack)
     try:
-        entries = json.loads(pulumi("config", "get", "--stack", stack, "hosts"))
+        entries = config.values["hosts"]
         hosts = [Host.model_validate(entry) for entry in entries]
-    except (Failure, TypeError, ValueError):
+    except (KeyError, TypeError, ValueError):
         raise Failure(
             f"The hosts in Pulumi.{stack}.yaml cannot be read. `pulumi preview` says why."
         ) from None
@@ -68,8 +82,7 @@ def _set_hosts(stack: str, flags: list[str], interactive: bool) -> list[Host]:
         entry = entries[index]
         entries[index] = ({"name": entry} if isinstance(entry, str) else entry) | {"ssh": ssh}
     if changed:  # As a whole, since `config set --path` cannot add a key to a host's short form.
-        config = {"hosts": {"value": json.dumps(entries), "objectValue": entries}}
-        pulumi("config", "set-all", "--stack", stack, "--json", json.dumps(config))
+        config.set("hosts", entries)
     return hosts
 
 

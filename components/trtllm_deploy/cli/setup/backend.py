@@ -1,4 +1,4 @@
-"""Pulumi itself: the CLI, the backend, the passphrase and the stacks."""
+"""Pulumi itself: the CLI, the backend, the passphrase and the project's virtualenv."""
 
 import json
 import os
@@ -11,8 +11,11 @@ from pathlib import Path
 
 from ...node.protocol.errors import Failure
 from ...vendors import pulumi_cli
+from .. import project
+from ..project import pulumi
 from .shell import folder
-from .terminal import ask, pulumi, say
+from .stacks import Stacks
+from .terminal import ask, say
 
 PASSPHRASE, PASSPHRASE_FILE = "PULUMI_CONFIG_PASSPHRASE", "PULUMI_CONFIG_PASSPHRASE_FILE"
 
@@ -40,24 +43,41 @@ def open_stacks(stack: str, stacks: list[str], interactive: bool) -> Path | None
     """Creates the stacks and selects `stack`. Returns the passphrase's file, if it needs one."""
     stack_file = Path(f"Pulumi.{stack}.yaml")
     salted = bool(re.search(b"^encryptionsalt:", stack_file.read_bytes(), re.M))
-    in_cloud = _log_in().startswith("http")  # Pulumi Cloud encrypts secrets with its own keys.
+    url = _log_in()
+    known = Stacks(url)
+    known.require_own(stack, interactive=interactive)
+    in_cloud = url.startswith("http")  # Pulumi Cloud encrypts secrets with its own keys.
     file = None if in_cloud and not salted else _choose_passphrase(stack_file, salted, interactive)
-    pulumi("stack", "select", "--create", stack, failure=f"Could not create the stack {stack}.")
+    known.select(stack)
     # Selecting an existing stack does not test the passphrase. Encrypting a value does.
     with tempfile.TemporaryDirectory() as scratch:
         copy = str(shutil.copy(stack_file, scratch))
         wrong = f"That is not the passphrase of {stack_file}. Give it in {PASSPHRASE}."
-        flags = ["--stack", stack, "--config-file", copy]
-        pulumi("config", "set", *flags, "--secret", "trial", "x", failure=wrong)
+        trial = ["--config-file", copy, "--secret", "trial", "x"]
+        pulumi("config", "set", *trial, stack=stack, failure=wrong)
     if file and PASSPHRASE in os.environ:
         _save_passphrase(file)
     for other in sorted(set(stacks) - {stack}):
         try:
-            pulumi("stack", "select", "--create", other)
+            known.create(other)
         except Failure:
             say(f"left out the stack {other}. To try again: trtllm-deploy setup --stack {other}")
-    pulumi("stack", "select", stack)
     return file
+
+
+def install_program() -> None:
+    """Pulumi fills only a virtualenv that is missing, and not one left by a failed install."""
+    runtime = project.definition().get("runtime")
+    options = runtime.get("options") or {} if isinstance(runtime, dict) else {}
+    if not (virtualenv := options.get("virtualenv")):
+        return
+    python = Path(virtualenv, "bin/python")
+    check = [str(python), "-I", "-c", "import trtllm_deploy"]
+    if python.exists() and not subprocess.run(check, capture_output=True).returncode:
+        return
+    say(f"installing the project's requirements in {virtualenv}")
+    failure = "Could not install requirements.txt. Mend the cause below, and run this again."
+    pulumi("install", "--no-plugins", failure=failure)
 
 
 def _log_in() -> str:
@@ -71,7 +91,7 @@ def _log_in() -> str:
     url = os.environ.get("PULUMI_BACKEND_URL") or saved or cloud
     url = url or f"file://{folder('XDG_STATE_HOME', '.local/state')}"
     if not saved:
-        pulumi("login", url)
+        pulumi("login", url, failure=f"Could not log in to {url}.")
     elif saved != url:
         say(f"PULUMI_BACKEND_URL differs from your login, {saved}: keep it set in new terminals.")
     say(f"Pulumi keeps its state in {url}")

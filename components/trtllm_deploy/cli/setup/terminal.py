@@ -1,7 +1,6 @@
-"""Talks to the user, and runs `pulumi`."""
+"""Talks to the user."""
 
 import getpass
-import subprocess
 from collections.abc import Callable
 
 from ...node.protocol.errors import Failure
@@ -21,12 +20,3 @@ def ask(question: str, clean: Callable[[str], str] = str, *, hidden: bool = Fals
             say(str(error))
         except EOFError:
             raise Failure("Stopped. Run it again to continue.") from None
-
-
-def pulumi(*arguments: str, stdin: str = "", failure: str = "Pulumi failed:") -> str:
-    """Runs `pulumi`, and returns its output. Pass a secret in `stdin`, which `ps` does not show."""
-    command = ["pulumi", "--non-interactive", *arguments]
-    done = subprocess.run(command, input=stdin, capture_output=True, text=True)
-    if done.returncode:
-        raise Failure(f"{failure}\n{done.stdout}{done.stderr}".strip())
-    return done.stdout
