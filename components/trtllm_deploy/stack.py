@@ -3,7 +3,7 @@
 import dataclasses
 import gc
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import pulumi
@@ -30,6 +30,7 @@ from .trtllm_container import RegistryLogin, TrtllmContainer
 if TYPE_CHECKING:
     from .rented_vm import RentedVm
 
+NAMESPACE = "trtllm"
 Secrets = Mapping[str, pulumi.Input[str]]
 # The keys of an entry that are also arguments of ServedModel.
 _ARGUMENTS = (*PER_MODEL, "aliases", "gpus", "gpu_memory", "env", "mounts", "running")
@@ -37,14 +38,11 @@ _ARGUMENTS = (*PER_MODEL, "aliases", "gpus", "gpu_memory", "env", "mounts", "run
 
 def read_settings() -> tuple[Settings, Secrets]:
     """Reads this project's config, and refuses all its mistakes at once."""
-    prefix = f"{pulumi.get_project()}:"
-    config = {
-        key.removeprefix(prefix): value
-        for key, value in _all_config().items()
-        if key.startswith(prefix)
-    }
+    everything = {**get_config_env(), **CONFIG.get()}
     with plainly():
-        secret_keys = [key for key in config if is_config_secret(prefix + key)]
+        own = _own_keys(everything)
+        config = {key: everything[full] for key, full in own.items()}
+        secret_keys = [key for key, full in own.items() if is_config_secret(full)]
         loaded = load(config, secret_keys, catalog.project_file())
     report(Findings(warnings=loaded.warnings))
     for note in loaded.notes:
@@ -54,8 +52,14 @@ def read_settings() -> tuple[Settings, Secrets]:
     }
 
 
-def _all_config() -> dict[str, str]:
-    return {**get_config_env(), **CONFIG.get()}
+def _own_keys(config: Iterable[str]) -> dict[str, str]:
+    """The full name of each of our keys, which are under `trtllm:` or the project's own name."""
+    own: dict[str, str] = {}
+    for full in sorted(config):
+        namespace, _, key = full.partition(":")
+        if namespace in (NAMESPACE, pulumi.get_project()) and own.setdefault(key, full) != full:
+            raise ValueError(f"{key}: is set twice, as {own[key]} and as {full}; keep one")
+    return own
 
 
 def deploy(settings: Settings, secrets: Secrets) -> dict[str, pulumi.Input[Any]]:

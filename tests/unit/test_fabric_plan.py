@@ -214,10 +214,9 @@ def test_two_groups_on_one_switch_get_different_addresses():
     )
 
 
-def test_nccl_is_told_the_devices_in_use_without_a_restart():
+def test_nccl_is_told_the_devices_in_use():
     named = [dataclasses.replace(each, devices={RIGHT: "mlx5_1"}) for each in (A, B)]
-    assert identity(members=named) == identity()
-    late = containers.containers(WANTED, named)[0].late_env
-    assert [each["NCCL_IB_HCA"] for each in late.values()] == ["=mlx5_1"] * 2
+    for each in containers.containers(WANTED, named):
+        assert "--env=NCCL_IB_HCA==mlx5_1" in each.arguments
     own = dataclasses.replace(WANTED, env={"NCCL_IB_HCA": "mlx5_0"})
     assert "=mlx5_1" not in str(containers.containers(own, named))

@@ -91,8 +91,8 @@ def test_ranks_meet_on_the_lan_and_nccl_picks_each_device_by_its_subnet(wire):
     made = containers.containers(wanted, wire().members)
     for name in ("NCCL_SOCKET_IFNAME", "OMPI_MCA_btl_tcp_if_include"):
         assert all(f"--env={name}=enP7s7" in each.arguments for each in made)
-    assert made[0].late_env.keys() == {"", *made[0].peers}
-    for env in made[0].late_env.values():
+    for each in made:
+        env = dict(word[6:].split("=", 1) for word in each.arguments if word.startswith("--env="))
         devices = set(env["NCCL_IB_HCA"].removeprefix("=").split(","))
         assert devices == {"rocep1s0f0", "roceP2p1s0f0", "rocep1s0f1", "roceP2p1s0f1"}
         assert (env["NCCL_IB_SUBNET_AWARE_ROUTING"], env["NCCL_IB_MERGE_NICS"]) == ("1", "0")

@@ -11,8 +11,8 @@ GIB = 2**30
 PORTS = {"chat": 10001, "small": 10002, "new": 10003}
 
 
-def settings(slot, *, share=30 * GIB, late_env=None, **more):
-    container = {"slot": slot, "gpus": [0], "memory_share": share, "late_env": late_env or {}}
+def settings(slot, *, share=30 * GIB, **more):
+    container = {"slot": slot, "gpus": [0], "memory_share": share}
     return {"name": slot, "port": PORTS[slot], "container": container, **more}
 
 
@@ -127,16 +127,6 @@ def test_a_full_disk_does_not_stop_the_supervisor(head):
     head.sleep(30)
     assert head.serving(PORTS["chat"])
     assert head.verb("status")["slots"]["chat"]["supervisor"]["restarts"] == 1
-
-
-def test_variables_that_an_upgrade_adds_wait_for_the_next_restart(head):
-    late = {"": {"NCCL_IB_HCA": "=mlx5_0"}}
-    deploy(head, "chat", late_env=late)
-    assert starts(head) == ["chat", "small"]
-    assert head.verb("status")["slots"]["chat"]["pending"] == ["NCCL_IB_HCA"]
-    deploy(head, "chat", late_env=late, env={"CHANGED": "1"})
-    assert head.serving(PORTS["chat"]).env["NCCL_IB_HCA"] == "=mlx5_0"
-    assert head.verb("status")["slots"]["chat"]["pending"] == []
 
 
 @pytest.fixture

@@ -65,22 +65,7 @@ def containers(wanted: Wanted, members: Sequence[protocol.Peer]) -> list[protoco
         name = protocol.Slot(wanted.slot).container(group=False)
         made = [_container(wanted, name, ["--publish", publish], {})]
     identity = protocol.digest(made)
-    late = {
-        address: {k: v for k, v in late_env(wanted, members, own).items() if k not in wanted.env}
-        for address, own in [
-            ("", members[0] if members else None),
-            *((m.address, m) for m in members[1:]),
-        ]
-    }
-    made[0] = dataclasses.replace(made[0], late_env={k: env for k, env in late.items() if env})
     return [dataclasses.replace(each, id=identity) for each in made]
-
-
-def late_env(
-    wanted: Wanted, members: Sequence[protocol.Peer], own: protocol.Peer | None
-) -> dict[str, str]:
-    """One host's variables that were added after 0.1.0. Adding one here restarts no model."""
-    return transport.nccl_env(own) if own else {}
 
 
 def _container(
@@ -129,6 +114,7 @@ def _member(
         "OMPI_MCA_rmaps_ppr_n_pernode": str(slots),
         "TRTLLM_DEPLOY_CONTAINER": name,
         **transport.mpi_env(members),
+        **transport.nccl_env(own),
     }
     return dataclasses.replace(
         _container(wanted, name, ["--network", "host"], env),

@@ -1,8 +1,8 @@
 """Records as JSON, and their ids.
 
-A changed id restarts a model, so ids must survive upgrades. They do by construction: a field is
-left out of an id, and of a request, for as long as it has its default. A new field therefore
-changes nothing for those who do not use it. A field with `compare=False` is never part of an id.
+A changed id restarts a model. So a field is left out of an id, and of a request, for as long as it
+has its default, and a new field changes nothing for those who do not use it. A field with
+`compare=False` is never part of an id.
 """
 
 import dataclasses
@@ -13,17 +13,6 @@ import typing
 from typing import Any, TypeVar
 
 T = TypeVar("T")
-
-# 0.1.0 wrote these fields even at their defaults, and its ids must not change. Never add to this.
-_ALWAYS_WRITTEN = {
-    "Container": "draft mounts unified_memory hostfile peers",
-    "Weights": "commit harmony",
-    "Source": "revision",
-    "Hub": "token env",
-    "Needs": "gpu gpu_pattern gpus nodes head image private_image models ports skip",
-    "Link": "check",
-    "Pull": "peers",
-}
 
 
 def encode(value: object, indent: int | None = None) -> str:
@@ -41,12 +30,11 @@ def digest(*values: object) -> str:
 
 
 def _stated(record: Any, *, for_id: bool = False) -> dict[str, Any]:
-    always = _ALWAYS_WRITTEN.get(type(record).__name__, "").split()
     stated = {}
     for each in dataclasses.fields(record):
         value, make = getattr(record, each.name), each.default_factory
         default = each.default if make is dataclasses.MISSING else make()
-        if (value != default or each.name in always) and (each.compare or not for_id):
+        if value != default and (each.compare or not for_id):
             stated[each.name] = value
     return stated
 

@@ -42,6 +42,7 @@ class Inside:
     CACHE = "/root/.cache/huggingface"
     MODELS = "/opt/trtllm-deploy"
     HUB = f"{MODELS}/hub"
+    MODEL = f"{MODELS}/model"
     DRAFT = f"{MODELS}/draft"
     COMPILED = "/var/cache/trtllm"
     HOSTFILE = "/etc/openmpi-hostfile"

@@ -43,17 +43,6 @@ class Container:
     slot: str = ""
     gpus: list[int] = field(default_factory=list)  # their indices; empty for all
     memory_share: int = 0  # bytes on each GPU; 0 for all of it
-    # Variables that a later version added, by peer address ("" is the head). They are not in the
-    # id, so an upgrade restarts nothing: they apply when the supervisor next starts.
-    late_env: dict[str, dict[str, str]] = field(default_factory=dict, compare=False)
-
-
-@dataclass(frozen=True)
-class Rank:
-    """Asks a peer to start the idle container in which mpirun will place its ranks."""
-
-    container: str
-    env: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from .. import protocol
-from ..artifacts import cache
+from ..artifacts import view
 from ..cluster import peers
 from ..host import docker, machine, system, systemd
 from ..protocol import Slot, paths
@@ -30,13 +30,8 @@ def rdma_devices() -> list[str]:
 def run_command(container: protocol.Container, *options: str) -> list[str]:
     """Adds to the planned arguments what only this host knows."""
     folder = paths.CONTAINERS / container.id
-    mounts = [
-        f"{cache.home()}:{Inside.CACHE}:ro",
-        f"{folder / 'models'}:{Inside.MODELS}:ro",
-        f"{paths.COMPILED / container.fingerprint}:{Inside.COMPILED}",
-    ]
-    if (cache.home() / "hub").is_symlink():
-        mounts.append(f"{cache.hub()}:{Inside.CACHE}/hub:ro")
+    compiled = f"{paths.COMPILED / container.fingerprint}:{Inside.COMPILED}"
+    mounts = [*view.volumes(container), compiled]
     # Named devices survive a `systemctl daemon-reload`; those that --gpus adds may not.
     devices = [
         f"--device={each}" for each in sorted(Path("/dev").glob("nvidia*")) if each.is_char_device()
@@ -53,10 +48,6 @@ def run_command(container: protocol.Container, *options: str) -> list[str]:
     )
 
 
-def env_flags(env: dict[str, str]) -> list[str]:
-    return [f"--env={key}={value}" for key, value in env.items()]
-
-
 def make_room(container: protocol.Container) -> None:
     docker.remove(*Slot(container.slot).containers)
     sharing.require_room(container)
@@ -70,12 +61,10 @@ def starting_peers(
     container: protocol.Container,
 ) -> contextlib.AbstractContextManager[Callable[[], object]]:
     """Has each peer replace its old rank by an idle container. Yields a function that waits."""
-
-    def start(peer: str) -> None:
-        rank = protocol.Rank(container.id, container.late_env.get(peer, {}))
-        peers.ask(peer, "start_rank", rank, 400)
-
-    return peers.meanwhile(functools.partial(start, each) for each in container.peers)
+    return peers.meanwhile(
+        functools.partial(peers.ask, peer, "start_rank", container.id, 400)
+        for peer in container.peers
+    )
 
 
 def start_head(
@@ -104,42 +93,37 @@ def start_head(
     return process
 
 
-def start_rank(request: protocol.Rank) -> None:
-    container = stage.load(request.container)
+def start_rank(request: str) -> None:
+    """Starts the idle container with this id, in which mpirun will place its ranks."""
+    container = stage.load(request)
     _require_no_model(container.slot)
     make_room(container)
-    command = run_command(container, "--detach", *env_flags(request.env))
-    system.run(*command, "sleep", "infinity", seconds=120)
+    system.run(*run_command(container, "--detach"), "sleep", "infinity", seconds=120)
 
 
-def reset(request: str) -> None:
-    """`start_rank`, as a 0.1.0 supervisor that is still running asks for it."""
-    start_rank(protocol.Rank(request))
-
-
-def _require_no_model(slot: str | None) -> None:
-    unit = releases.units().get(Slot(slot or ""))
+def _require_no_model(slot: str) -> None:
+    unit = releases.units().get(Slot(slot))
     if unit and systemd.is_active(unit):
         raise Absent("It runs a model of its own.")
 
 
-# The next three questions take a slot's name. A 0.1.0 supervisor sends none.
+# The next three questions take a slot's name.
 
 
-def present(request: str | None) -> bool:
+def present(request: str) -> bool:
     """Fails unless this host could take a rank."""
     _require_no_model(request)
     docker.containers()
     return True
 
 
-def has_rank(request: str | None) -> bool:
-    return docker.containers().get(Slot(request or "").container(group=True)) == "running"
+def has_rank(request: str) -> bool:
+    return docker.containers().get(Slot(request).container(group=True)) == "running"
 
 
-def vacate(request: str | None) -> None:
+def vacate(request: str) -> None:
     _require_no_model(request)
-    docker.remove(*Slot(request or "").containers)
+    docker.remove(*Slot(request).containers)
 
 
 def clear(name: str = "") -> None:

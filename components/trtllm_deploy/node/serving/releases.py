@@ -14,6 +14,7 @@ from ..protocol.errors import Failure
 class Status:
     release: str = ""
     boot: str = ""
+    port: int = 0
     phase: str = "stopped"  # or waiting, loading, serving, gave-up
     detail: str = ""
     launched: float = 0
@@ -23,7 +24,6 @@ class Status:
     warnings: list[str] = field(default_factory=list)
     load_seconds: float = 0
     overdue: bool = False  # serving, but the probe has had no answer for longer than usual
-    late_env: dict[str, dict[str, str]] = field(default_factory=dict)  # those in effect now
 
 
 def units() -> dict[Slot, str]:
@@ -56,6 +56,11 @@ def takes_requests(slot: Slot) -> bool:
     """Whether a gateway should send new requests to this slot."""
     found = status(slot)
     return found.phase == "serving" and not found.overdue and not slot.draining.exists()
+
+
+def serving() -> dict[str, int]:
+    """The slots to which a gateway should send new requests, each with its engine's port."""
+    return {slot.name: status(slot).port for slot in units() if takes_requests(slot)}
 
 
 def options_file(slot: Slot, identity: str) -> Path:

@@ -5,11 +5,10 @@ import dataclasses
 from pathlib import Path
 
 from .. import protocol
-from ..artifacts import cache, holds
-from ..host import ledger, machine, system
+from ..artifacts import cache, holds, view
+from ..host import machine, system
 from ..protocol import Slot, paths
 from ..protocol.errors import Failure
-from ..protocol.paths import Inside
 
 
 def stage(request: protocol.Container) -> None:
@@ -24,33 +23,13 @@ def stage(request: protocol.Container) -> None:
     for source in request.mounts:
         if not Path(source).exists():  # Docker would make a folder of it
             raise Failure(f"{source} does not exist here. Create it, or correct `mounts`.")
-    ledger.make_folder(cache.home())
     folder = paths.CONTAINERS / request.id
     system.write(folder / "hostfile", request.hostfile)
-    _write_view(folder / "models", request)
+    view.write(request)
     described = dataclasses.replace(request, unified_memory=machine.unified_memory())
     system.save(folder / "container.json", described)
     system.write(Slot(request.slot).staged, request.id)
     holds.release(request, stored())
-
-
-def _write_view(view: Path, container: protocol.Container) -> None:
-    """Makes a cache of links in which `main` is the pinned commit.
-
-    The server is given the hub id, so that it lists the model by that name. This way all its
-    parts find the pinned snapshot offline, and the user's own `refs` stay as they are.
-    """
-    view.mkdir(exist_ok=True)
-    for weights in filter(None, (container.model, container.draft)):
-        target = weights.model
-        if weights.commit:
-            name = cache.folder_name(weights.model)
-            snapshots = f"{Inside.CACHE}/hub/{name}/snapshots"
-            system.write(view / "hub" / name / "refs/main", weights.commit)
-            system.link(view / "hub" / name / "snapshots", snapshots)
-            target = f"{snapshots}/{weights.commit}"
-        if weights is container.draft:
-            system.link(view / "draft", target)
 
 
 def load(identity: str) -> protocol.Container:

@@ -46,7 +46,7 @@ class Supervisor:
         self.published, before = releases.Status(), releases.status_of(slot, identity)
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         self.status = dataclasses.replace(
-            before, release=identity, boot=boot, late_env=self.container.late_env
+            before, release=identity, boot=boot, port=self.server.port
         )
         # The count of starts survives a reboot. Otherwise a model that freezes the host would
         # be started again for ever.
@@ -105,7 +105,7 @@ class Supervisor:
     def start_ranks(self, *, at_once: bool) -> "subprocess.Popen[bytes]":
         """Replaces the old ranks on every host, and returns the head's `docker run`."""
         file = releases.options_file(self.slot, self.status.release)
-        env = ranks.env_flags(self.container.late_env.get("", {}) | self.server.env)
+        env = [f"--env={key}={value}" for key, value in self.server.env.items()]
         options = [f"--volume={file}:{paths.Inside.OPTIONS}:ro", *env]
         with ranks.starting_peers(self.container) as wait_for_peers:
             ranks.make_room(self.container)
