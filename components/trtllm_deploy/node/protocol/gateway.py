@@ -64,6 +64,7 @@ class Route:
     on_demand: bool = False
     context_length: int = 0  # 0 if it is not known
     task: str = "generate"
+    messages_api: bool = False  # whether every replica serves /v1/messages itself
 
 
 @dataclass(frozen=True)
