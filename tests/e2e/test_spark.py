@@ -151,7 +151,7 @@ def test_a_pair_passes_until_nccl_falls_back_to_sockets(lab, spark):
 def test_tune_tries_a_value_and_puts_the_stack_back(lab, spark):
     stack, head = spark.stack, spark.head
     written, starts = stack.file.read_bytes(), len(head.starts())
-    tune = ("tune", "speculative.draftLength", "2", "--rounds", "1", "--stack", "spark")
+    tune = ("tune", "speculative.draftLength", "2", "--rounds", "1", "--yes", "--stack", "spark")
     assert "pulumi config set" in lab.run("trtllm-deploy", *tune).stdout
     assert stack.file.read_bytes() == written
     assert draft_lengths(head)[starts:] == [2, 3]
