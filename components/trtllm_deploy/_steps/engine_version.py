@@ -5,6 +5,7 @@ import functools
 import pulumi
 
 from ..vendors import pulumi_cli
+from . import messages
 
 
 @functools.cache
@@ -15,4 +16,4 @@ def require_recent_pulumi() -> None:
     except AttributeError:
         pass  # Pulumi's mocks, in a user's unit tests, do not have this call.
     except Exception as error:  # The SDK raises no narrower type.
-        raise pulumi.RunError(f"{error}\n{pulumi_cli.UPGRADE}") from None
+        raise messages.refusal(f"{error}\n{pulumi_cli.UPGRADE}") from None

@@ -3,13 +3,13 @@
 import atexit
 import functools
 import os
-import shlex
 from pathlib import Path
 
 import pulumi
 
 from ..node import protocol
 from ..providers import lifeline
+from . import messages
 
 
 def watch() -> None:
@@ -17,11 +17,10 @@ def watch() -> None:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     note = cache / "trtllm-deploy" / f"killed-{protocol.digest(str(Path.cwd()), stack)}"
     if note.exists():
-        flags = f"--yes --stack {shlex.quote(stack)}"
-        pulumi.log.warn(
+        messages.warn(
             "The last `pulumi up` was killed. Its downloads and restarts went on, and this run "
-            f"picks them up. If the stack is locked, run `pulumi cancel {flags}`. If Pulumi warns "
-            f"of pending operations, run `pulumi refresh --clear-pending-creates {flags}`."
+            "picks them up. If the stack is locked, run `pulumi cancel --yes`. If Pulumi warns "
+            "of pending operations, run `pulumi refresh --clear-pending-creates --yes`."
         )
     if not pulumi.runtime.is_dry_run():
         note.unlink(missing_ok=True)

@@ -13,8 +13,15 @@ class _Claim(dynamic.Resource, module="trtllm", name="Claim"):
     pass
 
 
-def claim_id() -> pulumi.Output[str]:
-    return _claim(pulumi.runtime.get_root_resource()).id
+def of_part(part: str, owner: str, *, purge: bool = False) -> dict[str, pulumi.Input[object]]:
+    """What a cleanup stores: the fields of protocol.Claim and protocol.Cleanup."""
+    return {
+        "stack": f"{pulumi.get_project()}/{pulumi.get_stack()}",
+        "id": _claim(pulumi.runtime.get_root_resource()).id,
+        "part": part,
+        "owner": owner,
+        "purge": purge,
+    }
 
 
 @functools.cache

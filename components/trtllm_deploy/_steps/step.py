@@ -13,24 +13,35 @@ from ..node import protocol
 from ..node.protocol.errors import Failure
 from ..providers.cleanup import CleanupProvider
 from ..ssh import remote_node
-from . import hooks, stack_claim
+from . import hooks, messages, stack_claim
+from . import host as hosts
 
 if TYPE_CHECKING:
     from ..settings import Findings
 
 T = TypeVar("T")
+Resources = pulumi.Input[Sequence[pulumi.Input[pulumi.Resource]]]
 
 
 class Host(Protocol):
-    """What a step needs of the GpuHost that it runs on."""
+    pass
 
-    _rented: bool
-    _stored_login: pulumi.Output[dict[str, Any]]
-    _credentials: pulumi.Output[dict[str, Any]]
-    _connection: pulumi.Output[remote.ConnectionArgs]
-    _epoch: pulumi.Output[str]
-    _dialer: hooks.Dialer
-    _cleanup: "Cleanup"
+
+def _host(given: Any) -> hosts.Host:
+    if isinstance(host := getattr(given, "host", given), hosts.Host):
+        return host
+    access = {"login": given._stored_login, "credentials": given._credentials}
+    return hosts.Host(
+        given.name,
+        given._rented,
+        given._login,
+        getattr(given, "_epoch", None),  # type: ignore[arg-type]
+        given,
+        getattr(given, "_cleanup", None),  # type: ignore[arg-type]
+        access,
+        getattr(given, "_connection", None),  # type: ignore[arg-type]
+        getattr(given, "_dialer", None),  # type: ignore[arg-type]
+    )
 
 
 @contextlib.contextmanager
@@ -39,12 +50,12 @@ def plainly() -> Iterator[None]:
     try:
         yield
     except (Failure, ValueError) as error:
-        raise pulumi.RunError(str(error)) from None
+        raise messages.refusal(str(error)) from None
 
 
 def require(found: "Findings") -> None:
     if found.errors:
-        raise pulumi.RunError("\n".join(found.errors))
+        raise messages.refusal("\n".join(found.errors))
 
 
 def combine(function: Callable[..., T], *values: pulumi.Input[Any]) -> pulumi.Output[T]:
@@ -57,12 +68,19 @@ def stamp(*values: pulumi.Input[Any]) -> pulumi.Output[str]:
     return combine(protocol.digest, *values)
 
 
+def _joined(resources: Resources, *more: pulumi.Resource) -> Resources:
+    if isinstance(resources, Sequence):
+        return [*resources, *more]
+    return pulumi.Output.from_input(resources).apply(lambda known: [*known, *more])
+
+
 class Step(remote.Command):
     """Runs one verb of `node`, with its request on stdin.
 
     It has no `delete` and no `triggers`: Pulumi deletes a replaced resource last, which would
     remove the new thing, and never deletes a failed one. It runs again when its request or
-    anything in `after` changes; `waits_for` only sets the order.
+    anything in `after` changes; `waits_for` only sets the order. `in_preview` has hooks that run in
+    a preview, and only then.
     """
 
     def __init__(
@@ -73,11 +91,14 @@ class Step(remote.Command):
         request: pulumi.Input[Any] = None,
         *,
         parent: pulumi.Resource,
-        waits_for: Sequence[pulumi.Resource] = (),
+        waits_for: Resources = (),
         after: Sequence[pulumi.Input[Any]] = (),
         job: str | None = None,
         fields: Mapping[str, pulumi.Input[str]] | None = None,
+        in_preview: pulumi.ResourceHookBinding | None = None,
     ) -> None:
+        host = _host(host)
+
         def command_line(options: Mapping[str, str]) -> str:
             flags = [each for key, value in options.items() for each in (f"--{key}", value)]
             return shlex.join(remote_node.command(verb, *flags))
@@ -85,19 +106,19 @@ class Step(remote.Command):
         options = {
             **({"job": job} if job else {}),
             **(fields or {}),
-            "after": stamp(host._epoch, *after),
+            "after": stamp(host.epoch, *after),
         }
         super().__init__(
             name,
-            connection=host._connection,
+            connection=host.connection,
             create=pulumi.Output.all(**options).apply(command_line),
             stdin=combine(protocol.encode_request, {} if request is None else request),
             logging=remote.Logging.NONE,
             add_previous_output_in_env=False,
             opts=pulumi.ResourceOptions(
                 parent=parent,
-                depends_on=list(waits_for),
-                hooks=hooks.attend(name, host._dialer, job),
+                depends_on=_joined(waits_for),
+                hooks=hooks.attend(name, host.dialer, job) or in_preview,
             ),
         )
 
@@ -120,7 +141,7 @@ class Dynamic(dynamic.Resource, module="trtllm", name="Dynamic"):
         super().__init__(
             provider,
             name,
-            {"login": host._stored_login, "credentials": host._credentials, **props},
+            _host(host).access | props,
             opts,
         )
 
@@ -141,23 +162,21 @@ class Cleanup(Dynamic, module="trtllm", name="Cleanup"):
         parent: pulumi.Resource,
         intent: pulumi.Input[str] = "",
         purge: bool = False,
-        waits_for: Sequence[pulumi.Resource] = (),
+        waits_for: Resources = (),
+        hooks: pulumi.ResourceHookBinding | None = None,
     ) -> None:
-        claim = {
-            "stack": f"{pulumi.get_project()}/{pulumi.get_stack()}",
-            "id": stack_claim.claim_id() if part == "host" else host._cleanup.claim_id,
-            "part": part,
-            "owner": owner,
-            "purge": purge,
-        }
-        whole = [] if part == "host" else [host._cleanup]  # its delete removes every part
+        host, claim = _host(host), stack_claim.of_part(part, owner, purge=purge)
+        whole = [] if part == "host" else [host.cleanup]  # its delete removes every part
         super().__init__(
             CleanupProvider(),
             name,
             host,
-            {"claim": claim, "rented": host._rented, "intent": intent, "serial": None},
+            {"claim": claim, "rented": host.rented, "intent": intent, "serial": None},
             pulumi.ResourceOptions(
-                parent=parent, depends_on=[*whole, *waits_for], deleted_with=next(iter(whole), None)
+                parent=parent,
+                depends_on=_joined(waits_for, *whole),
+                deleted_with=next(iter(whole), None),
+                hooks=hooks,
             ),
         )
 

@@ -6,10 +6,11 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+import pulumi
 from pulumi import dynamic
 
 from ..node import protocol
-from ..node.protocol.errors import Failure
+from ..node.protocol.errors import Failure, pasteable
 from ..ssh.agent import Credentials
 from . import lifeline
 
@@ -20,10 +21,23 @@ class Failed(Exception):
     __module__ = "builtins"  # so that the error is not prefixed with this module's path
 
 
+def stack_name() -> str:
+    """What `--stack` takes. Only the program knows it."""
+    organization, stack = pulumi.get_organization(), pulumi.get_stack()
+    return stack if organization in (None, "", "organization") else f"{organization}/{stack}"
+
+
 class Provider(dynamic.ResourceProvider):
-    serialize_as_secret_always = False  # it holds no state, and encrypting takes time
+    """Carries the stack's name into the providers' process, which Pulumi does not tell it."""
+
+    serialize_as_secret_always = False  # it holds no secret, and encrypting takes time
+    stack = ""
+
+    def __init__(self) -> None:
+        self.stack = stack_name()
 
     def configure(self, _request: dynamic.ConfigureRequest) -> None:
+        Provider.stack = Provider.stack or self.stack
         lifeline.end_with_the_engine()
 
 
@@ -34,7 +48,7 @@ def plainly() -> Iterator[None]:
         yield
     except Failure as error:
         sys.tracebacklimit = 0
-        raise Failed(str(error)) from None
+        raise Failed(pasteable(str(error), Provider.stack)) from None
 
 
 def credentials(props: Props) -> Credentials:
@@ -46,5 +60,9 @@ def serial() -> str:
     return secrets.token_hex(6)
 
 
+def say(message: str) -> None:
+    print(pasteable(message, Provider.stack), file=sys.stderr, flush=True)
+
+
 def warn(message: str) -> None:
-    print(f"warning: {message}", file=sys.stderr, flush=True)
+    say(f"warning: {message}")

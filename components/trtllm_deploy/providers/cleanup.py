@@ -5,6 +5,7 @@ It is in state before the steps that make the part run, so `destroy` also works 
 
 import dataclasses
 import os
+import shlex
 
 from pulumi import dynamic
 from pulumi.output import Unknown
@@ -55,16 +56,16 @@ class CleanupProvider(Provider):
         return dynamic.UpdateResult(news | {"claim": claim, "serial": kept})
 
     def delete(self, _id: str, props: Props) -> None:
-        name, stack = props["login"]["name"], props["claim"]["stack"].rpartition("/")[2]
+        name = props["login"]["name"]
         with plainly():
             try:
                 with remote_node.connect(props["login"], credentials(props)) as session:
                     _clean(session, props["claim"])
             except Failure as error:
-                if not props["rented"] and not os.environ.get(FORGET):
-                    raise Failure(
-                        f"{error}\nTo let go of {name} as it is, put {FORGET}=1 before the same "
-                        f"command: `{FORGET}=1 pulumi destroy --stack {stack}`."
+                if not props["rented"] and os.environ.get(FORGET) not in ("1", name):
+                    raise Failure(  # no Pulumi command: a provider cannot tell `up` from `destroy`
+                        f"{error}\nTo let go of {name} as it is, run `export {FORGET}="
+                        f"{shlex.quote(name)}`, and then the same command again."
                     ) from None
                 warn(f"Let go of {name} without cleaning it. {error}")
 

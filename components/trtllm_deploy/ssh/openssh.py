@@ -110,6 +110,10 @@ class Session(contextlib.ExitStack):
             finally:
                 process.terminate()
 
+    def wait(self) -> Failure:
+        """Waits until the connection under a tunnel is lost, and returns why."""
+        return self.explain(self.forwarder.communicate()[1])
+
     def explain(self, stderr: str) -> Failure:
         """Turns ssh's error output into a message with the cause and the remedy."""
         login = self.login

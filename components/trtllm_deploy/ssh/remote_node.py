@@ -31,7 +31,8 @@ def _sources() -> list[tuple[str, str]]:
     source = Path(protocol.__file__).parents[1]
     files = {
         f"node/{each.relative_to(source).as_posix()}": each.read_text("utf-8")
-        for each in source.rglob("*.py")
+        for each in source.rglob("*")
+        if each.suffix in (".py", ".lua")
     }
     return sorted((files | {"__main__.py": MAIN}).items())
 

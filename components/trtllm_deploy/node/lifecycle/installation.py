@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import fnmatch
 import hashlib
 import importlib.util
 import io
@@ -114,7 +115,7 @@ def _with_bytecode(code: bytes) -> bytes:
     buffer = io.BytesIO(code)
     header = importlib.util.MAGIC_NUMBER + b"\1\0\0\0" + bytes(8)  # PEP 552: not to be checked
     with zipfile.ZipFile(buffer, "a") as archive:
-        for name in archive.namelist():
+        for name in fnmatch.filter(archive.namelist(), "*.py"):
             archive.writestr(
                 f"{name}c", header + marshal.dumps(compile(archive.read(name), name, "exec"))
             )

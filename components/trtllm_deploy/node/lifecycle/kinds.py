@@ -97,6 +97,7 @@ KINDS = {
     "unit": Kind(lambda e: systemd.uninstall(e.name), _check_unit),
     "container": Kind(lambda e: docker.remove(e.name), _check_container),
     "leftover": Kind(lambda e: docker.remove(e.name)),  # a container that is finishing its streams
+    "network": Kind(lambda e: system.attempt("docker", "network", "rm", e.name)),
     "netplan": Kind(lambda _: network.configure({}), _check_netplan),
     "docker-group": Kind(
         lambda e: logins.set_docker_group(e.name, wanted=False), _check_docker_group

@@ -92,11 +92,10 @@ class Claim:
         return f"The stack {name} holds this host.{twin}"
 
     def refusal(self, ledger: Ledger) -> str:
-        up = f"pulumi up --refresh --stack {self.stack.rpartition('/')[2]}"
         return (
-            f"{self.rival(ledger)} Run `pulumi destroy` on that stack. If its state is lost, take "
-            f"the host over with `{TAKE_OVER}={shlex.quote(ledger.stack)} {up}`, which leaves the "
-            f"model running, or clear it with `sudo {paths.NODE} uninstall` on the host."
+            f"{self.rival(ledger)} Destroy that stack first. If its state is lost, take the host "
+            f"over with `{TAKE_OVER}={shlex.quote(ledger.stack)} pulumi up --refresh`, or clear it "
+            f"with `sudo {paths.NODE} uninstall` on the host."
         )
 
 
@@ -106,6 +105,7 @@ class Install:
     host: str
     docker_group: bool = False
     take_over: str = ""  # the label of the stack that the user is taking the host from
+    logins: list[str] = field(default_factory=list)  # other logins that keep their sudo rule
 
 
 def first_ledger(texts: Iterable[str]) -> Ledger | None:
