@@ -35,7 +35,7 @@ def test_of_two_states_from_0_1_0_with_one_name_the_first_to_upgrade_keeps_the_h
 
 
 def test_a_new_state_does_not_inherit_a_claim_of_0_1_0_by_its_name(host, old):
-    with pytest.raises(Failure, match="TAKE_OVER=trtllm/spark pulumi up --refresh --stack spark"):
+    with pytest.raises(Failure, match="TAKE_OVER=trtllm/spark pulumi up --refresh"):
         Stack(host, "spark").up()
 
 

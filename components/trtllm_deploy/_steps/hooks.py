@@ -24,6 +24,7 @@ from ..node.protocol.errors import Absent, Failure
 from ..ssh import openssh, remote_node, socket_folder
 from ..ssh.agent import Credentials
 from ..ssh.ssh_config import Login
+from . import messages
 
 TRUST_SECONDS = 20  # after a login has worked, it is not tried again for this long
 RETRIES = 3
@@ -125,7 +126,7 @@ async def _follow(dialer: Dialer, session: openssh.Session, job: str, row: pulum
             await asyncio.sleep(5)
             await dialer.check(patience=60)
     except Failure as error:  # pulumi-command has no SSH keepalive, and cannot be cancelled
-        pulumi.log.warn(
+        messages.warn(
             f"{error} If the host is frozen, Pulumi waits until it is restarted. To stop waiting, "
             "press Ctrl-C twice.",
             row,
@@ -141,7 +142,7 @@ async def _relay(session: openssh.Session, job: str, row: pulumi.Resource) -> in
     try:
         assert process.stdout
         async for line in process.stdout:
-            pulumi.log.info(line.decode(errors="replace").strip(), row, ephemeral=True)
+            messages.info(line.decode(errors="replace").strip(), row, ephemeral=True)
         return await process.wait()
     finally:
         with contextlib.suppress(ProcessLookupError):
@@ -181,8 +182,11 @@ async def _before(args: pulumi.ResourceHookArgs) -> None:
 def _after(args: pulumi.ResourceHookArgs) -> None:
     step = _attended[args.name]
     step.stop_watching()
-    for warning in remote_node.result((args.new_outputs or {})["stdout"]).get("warnings", []):
-        pulumi.log.warn(warning, _row(args.urn))
+    result = remote_node.result((args.new_outputs or {})["stdout"])
+    for note in result.get("notes", []):
+        messages.info(note, _row(args.urn))
+    for warning in result.get("warnings", []):
+        messages.warn(warning, _row(args.urn))
 
 
 async def _on_error(args: pulumi.ErrorHookArgs) -> bool:
@@ -199,6 +203,6 @@ async def _on_error(args: pulumi.ErrorHookArgs) -> bool:
             if step.job == "activate"
             else ""
         )
-        pulumi.log.warn(f"{error}{hint} The next `pulumi up` continues from here.", _row(args.urn))
+        messages.warn(f"{error}{hint} The next `pulumi up` continues from here.", _row(args.urn))
         return False
     return True
