@@ -182,8 +182,8 @@ def test_purge_keeps_what_the_user_added_to_our_repository(host):
 
 
 def test_purge_keeps_what_the_user_downloaded_after_our_download_failed(host):
-    host.server.hub.troubles.append(Trouble(f"HEAD .*{SHARD}", "403"))
-    with pytest.raises(Failure, match="403"):
+    host.server.hub.troubles.append(Trouble(f"HEAD .*{SHARD}", "400"))
+    with pytest.raises(Failure, match="400"):
         host.fetch()
     folder = host.user_downloads()
     host.purge()

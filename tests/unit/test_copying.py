@@ -82,7 +82,7 @@ def test_a_dead_second_link_leaves_the_copy_to_the_first(peer, model_hub):
 
 def test_streams_get_about_the_same_bytes():
     files = {f"shard-{number}": 5 * 10**9 for number in range(27)} | {"config.json": 900}
-    shares = copying._deal(cache.Manifest("org/model", "a", files))
+    shares = copying._deal(protocol.Manifest("org/model", "a", files))
     assert sorted(len(each) for each in shares) == [4, 4, 5, 5, 5, 5]
 
 
@@ -99,8 +99,8 @@ def test_a_shard_is_sent_while_the_next_still_downloads(peer, model_hub, monkeyp
 
 
 def test_the_peer_is_told_when_the_download_fails(peer, model_hub):
-    model_hub.hub.troubles.append(Trouble(f"HEAD .*{SHARDS[1]}", "403"))
-    with pytest.raises(Failure, match="403"):
+    model_hub.hub.troubles.append(Trouble(f"HEAD .*{SHARDS[1]}", "400"))
+    with pytest.raises(Failure, match="400"):
         fetch(model_hub, PEER)
     assert (peer.settled, SHARDS[1] in peer.files) == (1, False)
 

@@ -9,8 +9,9 @@ import pytest
 
 from lab.hub import GATED, TAG, TAGGED, TOKEN, Trouble
 from trtllm_deploy.node import protocol
-from trtllm_deploy.node.artifacts import cache, download, hub, uplink, web, weights
+from trtllm_deploy.node.artifacts import cache, download, hub, uplink, weights
 from trtllm_deploy.node.host import docker, system
+from trtllm_deploy.node.hub import web
 from trtllm_deploy.node.protocol.errors import Absent, Failure
 
 pytestmark = pytest.mark.usefixtures("claimed_home")
@@ -147,11 +148,79 @@ def test_server_errors_are_retried_at_each_stage(model_hub, pauses, where):
     assert pauses == [1, 46]
 
 
+def after_a_range(monkeypatch, action):
+    """Does it once, when the first of many ranges of a shard has been asked for."""
+    monkeypatch.setattr(download, "RANGE_BYTES", 300)
+    pending, real = [action], web.request
+
+    def request(url, env, **options):
+        reply = real(url, env, **options)
+        if "xet-bridge" in reply.url and pending:
+            pending.pop()()
+        return reply
+
+    monkeypatch.setattr(web, "request", request)
+
+
+def resolved(server):
+    return sum(each.method == "GET" and each.status == 302 for each in server.hub.requests)
+
+
+def test_a_signed_link_serves_each_range_until_it_expires(model_hub, pauses, monkeypatch):
+    after_a_range(monkeypatch, lambda: setattr(model_hub.hub, "signature", 1))
+    fetch(model_hub)
+    refused = [each.status for each in on_cdn(model_hub) if each.status > 299]
+    assert (refused, resolved(model_hub), pauses) == ([403], 2 + 1, [])
+    assert sum(r.sent for r in on_cdn(model_hub) if r.status < 300) == shard_bytes(model_hub)
+
+
+@pytest.mark.parametrize("status", ["401", "403", "410"])
+@pytest.mark.parametrize(("served", "refused"), [(0, 3), (1, 12)])
+def test_a_download_outlasts_the_cdns_refusals(model_hub, pauses, status, served, refused):
+    model_hub.hub.troubles += [Trouble(CDN, "", times=served), Trouble(CDN, status, times=refused)]
+    fetch(model_hub, GATED, token=TOKEN)
+    assert model_hub.hub.troubles[1].times == 0
+
+
+def test_a_cdn_that_is_blocked_is_named_in_seconds(model_hub, pauses):
+    model_hub.hub.troubles.append(Trouble(CDN, "403", times=999))
+    with pytest.raises(Failure, match=r"answered 403.*Check any proxy or firewall"):
+        fetch(model_hub)
+    assert sum(pauses) < 10
+
+
+@pytest.mark.parametrize("renewed_after", [0, 5], ids=["at once", "after a while"])
+def test_a_login_that_is_renewed_meanwhile_is_used(model_hub, pauses, monkeypatch, renewed_after):
+    def expire():
+        model_hub.hub.tokens = {"hf_oauth_2": TOKEN}
+        model_hub.hub.signature += 1
+        sleep(0)
+
+    def sleep(seconds):
+        pauses.extend(filter(None, [seconds]))
+        if len(pauses) == renewed_after:
+            system.write(cache.home() / "token", "hf_oauth_2")
+
+    model_hub.hub.tokens = {"hf_oauth_1": TOKEN}
+    system.write(cache.home() / "token", "hf_oauth_1")
+    monkeypatch.setattr(web.time, "sleep", sleep)
+    after_a_range(monkeypatch, expire)
+    fetch(model_hub, GATED)
+    assert len(pauses) == renewed_after
+
+
+def test_a_public_model_goes_on_without_a_token_that_has_expired(model_hub, pauses, monkeypatch):
+    model_hub.hub.tokens = {"hf_oauth_1": TOKEN}
+    after_a_range(monkeypatch, model_hub.hub.tokens.clear)
+    fetch(model_hub, token="hf_oauth_1")
+    assert (model_hub.hub.tokens, pauses) == ({}, [])
+
+
 def test_a_file_over_50_gb_is_asked_for_in_ranges(model_hub, pauses, monkeypatch):
     monkeypatch.setattr(system, "free_space", lambda _: 10**12)
     monkeypatch.setattr(download, "RANGE_BYTES", 1000)
-    model_hub.hub.troubles += [Trouble(CDN, "", times=3), Trouble(CDN, "403")]  # enough of it
-    with pytest.raises(Failure, match="403"):
+    model_hub.hub.troubles += [Trouble(CDN, "", times=3), Trouble(CDN, "404", times=9)]
+    with pytest.raises(Failure, match="answered 404"):
         fetch(model_hub, "lab/One-Huge-File")
     assert (
         cache.begun(cache.known(protocol.Source("lab/One-Huge-File")), "model.safetensors") == 3000

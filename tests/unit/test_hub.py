@@ -8,7 +8,8 @@ import pytest
 
 from lab.hub import FINE_GRAINED_TOKEN, GATED, TAG, TAGGED, TOKEN, TOKEN_WITHOUT_ACCESS, Trouble
 from trtllm_deploy.node import protocol
-from trtllm_deploy.node.artifacts import cache, hub, web
+from trtllm_deploy.node.artifacts import cache, hub
+from trtllm_deploy.node.hub import Client, web
 from trtllm_deploy.node.protocol.errors import Absent, Failure
 
 pytestmark = pytest.mark.usefixtures("claimed_home")
@@ -19,7 +20,7 @@ def test_a_revision_resolves_to_its_commit_and_file_sizes(model_hub, revision):
     commit, files = model_hub.hub.snapshot(TAGGED, revision)
     sizes = {name: file.size for name, file in files.items()}
     listed = hub.listing(protocol.Source(TAGGED, revision), model_hub.access())
-    assert listed == cache.Manifest(TAGGED, commit, sizes)
+    assert listed == protocol.Manifest(TAGGED, commit, sizes)
 
 
 def test_the_other_copies_of_gpt_oss_are_left_out(model_hub):
@@ -82,13 +83,13 @@ def test_a_stale_token_on_the_host_gets_a_warning_or_is_named_as_the_cause(model
 def test_a_mirror_without_sizes_is_listed_through_every_page_of_its_tree(model_hub):
     source, access = protocol.Source("openai/gpt-oss-20b"), model_hub.access()
     mirror = protocol.Hub("", {"HF_ENDPOINT": access.env["HF_ENDPOINT"] + "/mirror/"})
-    listed = hub.Client(mirror).files(source)
-    assert listed == hub.Client(access).files(source)
+    listed = Client(mirror).files(source)
+    assert listed == Client(access).files(source)
     assert "original/model.safetensors" in listed.files
 
 
 def test_a_small_file_of_a_gated_model_is_read_through_the_hubs_own_redirect(model_hub):
-    client = hub.Client(model_hub.access(TOKEN))
+    client = Client(model_hub.access(TOKEN))
     manifest = client.files(protocol.Source(GATED))
     assert '"model_type": "llama"' in client.read(manifest, "config.json")
     assert client.read(manifest, "hf_quant_config.json") == ""
@@ -98,7 +99,7 @@ def test_a_file_named_as_macos_names_a_screenshot_does_not_refuse_the_model(mode
     name = "Screenshot at 1.00.00\u202fPM.png"
     files = model_hub.hub.snapshot(TAGGED)[1]
     files[name] = files["config.json"]
-    assert name in hub.Client(model_hub.access()).files(protocol.Source(TAGGED)).files
+    assert name in Client(model_hub.access()).files(protocol.Source(TAGGED)).files
 
 
 def test_a_redirect_that_leaves_a_name_unescaped_is_followed():

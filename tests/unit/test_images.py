@@ -79,6 +79,35 @@ def test_a_pull_outlasts_systemd_executing_itself_anew(pair, begins):
     assert pulls(head) == 1
 
 
+def test_docker_hub_is_asked_for_nothing_but_the_pull(pair):
+    head, _ = pair
+    for image in ("haproxy:3", "prom/prometheus:v3", "docker.io/library/haproxy:3", IMAGE):
+        head.verb("pull", protocol.Pull(image))
+    asked = [step.split()[-1] for step in head.steps if "docker manifest" in step]
+    assert (asked, pulls(head)) == ([IMAGE], 4)
+
+
+def test_an_index_that_docker_cannot_read_is_pulled_by_its_digest(pair):
+    head, _ = pair
+    docker, names = head.docker, []
+
+    def docker_29_5(process):
+        match process.argv[1:]:
+            case ["pull", image] if "@" not in image:
+                return process.fail(f"error from registry: {registry.BAD_INDEX}\n")
+            case ["tag", _, name]:
+                return docker.images.add(name)
+            case ["rmi", name] if "@" in name:  # as the containerd store does
+                return docker.images.clear()
+            case ["pull", image]:
+                names.append(image)
+        return docker(process)
+
+    head.programs["docker"] = docker_29_5
+    assert pull(head).result()["fingerprint"]
+    assert [each.partition("@")[:2] for each in names] == [(IMAGE.partition(":")[0], "@")]
+
+
 def test_progress_is_read_from_what_docker_draws():
     a, b, c = (letter * 12 for letter in "abc")
     screen = registry.Screen({f"sha256:{a}1": 4000, f"sha256:{b}1": 9000, f"sha256:{c}1": 500})

@@ -42,6 +42,7 @@ class Api(Handler):
         self.mirror, self.query = path != url.path, dict(parse_qsl(url.query.lower()))
         if time.monotonic() < self.hub.limited_until:
             raise Refusal(429, "", "Too Many Requests")
+        self.token = self.hub.tokens.get(self.token, self.token)
         known = self.token in (TOKEN, TOKEN_WITHOUT_ACCESS, FINE_GRAINED_TOKEN)
         if not known and (self.token or path == "/api/whoami-v2"):  # even for a public model
             raise Refusal(401, "", "Invalid credentials in Authorization header")
@@ -109,7 +110,8 @@ class Api(Handler):
         elif file.noise:
             auth = f"{self.origin(self.server.server_port)}/api/models/{repo}/xet-read-token"
             headers |= {
-                "Location": f"{self.origin(self.storage_port)}/xet-bridge/{file.xet_hash}?signed",
+                "Location": f"{self.origin(self.storage_port)}/xet-bridge/{file.xet_hash}"
+                f"?signature={self.hub.signature}",
                 "Link": f'<{auth}/{commit}>; rel="xet-auth"',
                 "X-Linked-ETag": etag,
                 "X-Linked-Size": str(file.size),

@@ -6,7 +6,7 @@ import math
 import re
 import ssl
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from http.server import BaseHTTPRequestHandler
 from typing import Any
 
@@ -109,6 +109,18 @@ class Handler(BaseHTTPRequestHandler):
         for name, value in {**headers, "Content-Length": str(size)}.items():
             self.send_header(name, value)
         self.end_headers()
+        if self.trouble.kind == "slow":
+            body = _paced(body, self.trouble.amount)
         for piece in body if self.command != "HEAD" else ():
             self.wfile.write(piece)
             self.sent += len(piece)
+
+
+def _paced(body: Iterable[bytes], rate: int) -> Iterator[bytes]:
+    """No more than `rate` bytes a second. Time that the reader loses is not made up."""
+    step = max(1, rate // 20)
+    for piece in body:
+        for at in range(0, len(piece), step):
+            due = time.monotonic() + len(part := piece[at : at + step]) / rate
+            yield part
+            time.sleep(max(0, due - time.monotonic()))

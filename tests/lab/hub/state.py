@@ -29,7 +29,8 @@ class Trouble:
     """Spoils the next `times` requests in which `match` finds "METHOD PATH".
 
     `kind` is an HTTP status, or what happens to the body: "cut" (after `amount` bytes), "silent"
-    (likewise, with the connection left open), "corrupt", or "whole" (Range is ignored).
+    (likewise, with the connection left open), "corrupt", "whole" (Range is ignored), or "slow"
+    (`amount` bytes a second).
     After a 429 the hub refuses every request for `amount` seconds, as the real one does.
     """
 
@@ -48,6 +49,8 @@ class Hub:
     requests: list[Request] = field(default_factory=list)
     troubles: list[Trouble] = field(default_factory=list)
     limited_until: float = 0
+    signature: int = 0  # raising it expires the links to the CDN that were given out
+    tokens: dict[str, str] = field(default_factory=dict)  # more tokens, and which each acts as
     by_xet_hash: dict[str, File] = field(default_factory=dict)
     _snapshots: dict[str, dict[str, File]] = field(default_factory=dict)
     _lock: threading.Lock = field(default_factory=threading.Lock)

@@ -21,6 +21,8 @@ class Storage(Handler):
             raise Refusal(400, "", "Only one auth mechanism allowed")
         match urlsplit(self.path).path.split("/")[1:]:
             case ["xet-bridge", name]:  # its ETag is the Xet hash, which is not the SHA-256
+                if urlsplit(self.path).query != f"signature={self.hub.signature}":
+                    raise Refusal(403, "", "Request has expired")
                 self.send_file(self._file(name), {"ETag": f'"{name}"'})
             case ["v1", "reconstructions", name] if self.token:
                 self.send_json(self._reconstruction(self._file(name)))

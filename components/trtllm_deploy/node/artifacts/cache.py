@@ -1,36 +1,17 @@
 """The user's Hugging Face cache, and our record of what a complete model is."""
 
 import contextlib
-import dataclasses
 import json
 import os
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from pathlib import Path
 
 from .. import protocol
 from ..host import ledger, system
-from ..protocol import paths
+from ..protocol import Manifest, paths
 from ..protocol.errors import Failure
 
 PARTIAL = ".partial"  # where rsync keeps an interrupted file
-
-
-@dataclass(frozen=True)
-class Manifest:
-    """The files of one commit of a model, with their sizes."""
-
-    model: str
-    commit: str
-    files: dict[str, int]
-    listed: bool = True  # False if the hub did not answer and the files were found in the cache
-    revision: str = "main"  # what was asked for
-
-    def size(self, names: Iterable[str]) -> int:
-        return sum(self.files[name] for name in names)
-
-    def only(self, names: Iterable[str]) -> "Manifest":
-        return dataclasses.replace(self, files={name: self.files[name] for name in names})
 
 
 def home() -> Path:

@@ -21,7 +21,7 @@ STREAMS = 6  # one CPU core limits the speed of one SSH stream
 STREAM_BYTES = 60 * 10**6  # a login takes as long as sending about this much
 
 
-def send(manifest: cache.Manifest, peer: str, downloaded: threading.Event | None = None) -> None:
+def send(manifest: protocol.Manifest, peer: str, downloaded: threading.Event | None = None) -> None:
     """Copies the files that the peer lacks. Until `downloaded` is set, each goes as it arrives."""
     with holds.lock(manifest.model, peer):
         if not (names := set(peers.ask(peer, "expect", manifest, holds.GC_SECONDS))):
@@ -40,7 +40,7 @@ def send(manifest: cache.Manifest, peer: str, downloaded: threading.Event | None
 
 
 @contextlib.contextmanager
-def forwarding(manifest: cache.Manifest, addresses: list[str]) -> Iterator[None]:
+def forwarding(manifest: protocol.Manifest, addresses: list[str]) -> Iterator[None]:
     """Copies to the peers while the block downloads. If that fails, the send steps try again."""
     downloaded = threading.Event()
 
@@ -60,7 +60,7 @@ def forwarding(manifest: cache.Manifest, addresses: list[str]) -> Iterator[None]
         each.join()
 
 
-def take(wanted: cache.Manifest, peer: str) -> None:
+def take(wanted: protocol.Manifest, peer: str) -> None:
     """Gets those of the files that the peer has."""
     if not peers.ask(peer, "offer", wanted, holds.GC_SECONDS):
         return
@@ -69,12 +69,12 @@ def take(wanted: cache.Manifest, peer: str) -> None:
     _rsync(what, shares, peer, [f"{peer}:./", f"{cache.hub()}/"], wanted.size(wanted.files))
 
 
-def _push(what: str, files: cache.Manifest, peer: str) -> None:
+def _push(what: str, files: protocol.Manifest, peer: str) -> None:
     shares = [cache.parts(files, each) for each in _deal(files)]
     _rsync(what, shares, peer, [f"{cache.hub()}/", f"{peer}:./"], files.size(files.files))
 
 
-def _deal(manifest: cache.Manifest) -> list[list[str]]:
+def _deal(manifest: protocol.Manifest) -> list[list[str]]:
     """Splits the files into one list for each stream, with about as many bytes in each."""
     large = sum(size >= STREAM_BYTES / 2 for size in manifest.files.values())
     count = max(1, min(STREAMS, large, manifest.size(manifest.files) // STREAM_BYTES))

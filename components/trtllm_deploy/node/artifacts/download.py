@@ -18,9 +18,10 @@ from pathlib import Path
 from typing import BinaryIO, TypeVar
 
 from .. import protocol
-from ..host import system
+from ..host import jobs, system
+from ..hub import Client, web
 from ..protocol.errors import Absent, Failure
-from . import cache, hub, progress, uplink, web
+from . import cache, progress, uplink
 
 T = TypeVar("T")
 
@@ -32,7 +33,7 @@ SILENCE_SECONDS = 60  # then the connection is made again
 
 class Download:
     def __init__(
-        self, client: hub.Client, manifest: cache.Manifest, names: list[str], image: str
+        self, client: Client, manifest: protocol.Manifest, names: list[str], image: str
     ) -> None:
         """Until this host has `image`, the download leaves it most of the uplink."""
         self._client, self._manifest, self._uplink = client, manifest, uplink.Uplink(image)
@@ -84,7 +85,9 @@ class Download:
                 raise InterruptedError
             return action()
 
-        return web.retry(unless_stopped, web.PATIENCE, Absent, lambda: self._last_data)
+        return web.retry(
+            unless_stopped, web.PATIENCE, Absent, lambda: self._last_data, jobs.progress
+        )
 
     def _file(self, name: str) -> None:
         manifest, size = self._manifest, self._manifest.files[name]

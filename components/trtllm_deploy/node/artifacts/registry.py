@@ -14,6 +14,7 @@ TRIES = 3
 BAD_INDEX = "Incorrect Repository Format"
 
 _ESCAPE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_SIZE = r"[\d.]+ ?[kMGT]?B"
 _LAYER = re.compile(r"([0-9a-f]{12}): (.*)")
 _DOWNLOADED = ("Verifying Checksum", "Download complete", "Extracting", "Pull complete")
 
@@ -44,18 +45,27 @@ class Screen:
                 self.messages.append(line)
 
     def _update(self, layer: str, status: str) -> None:
-        if count := re.match(r"Downloading\b.*?([\d.]+ ?[kMGT]?B)/", status):
+        if count := re.match(rf"Downloading\b.*?({_SIZE})/({_SIZE})", status):
             self._done[layer] = docker.size_in_bytes(count[1])
+            self._sizes.setdefault(layer, docker.size_in_bytes(count[2]))
         elif status.startswith(_DOWNLOADED) and layer in self._sizes:
             self._done[layer] = self._sizes[layer]
         elif status.startswith("Already exists"):
             self._sizes.pop(layer, None)
 
 
+def manifests(image: str) -> dict[str, docker.Manifest] | None:
+    """The image for each architecture, or None where asking has a price.
+
+    Docker Hub counts the manifest of each architecture as one of its few anonymous pulls.
+    """
+    return None if protocol.registry_of(image) == protocol.DOCKER_HUB else docker.manifests(image)
+
+
 def pull(image: str) -> None:
     manifest = None
     with contextlib.suppress(Failure):  # the daemon may reach a registry that the client cannot
-        manifest = docker.manifests(image).get(docker.architecture())
+        manifest = (manifests(image) or {}).get(docker.architecture())
     try:
         _pull(image, manifest.layers if manifest else {})
     except Failure as error:
@@ -63,9 +73,8 @@ def pull(image: str) -> None:
             raise
         repository = re.sub(r"(:[^/@]*)?(@.*)?$", "", image, count=1)
         _pull(own := f"{repository}@{manifest.digest}", manifest.layers)
+        # The digest's name stays, and goes with the tag. Removing it would remove the tag too.
         system.run("docker", "tag", own, protocol.local_name(image))
-        if own != image:
-            system.attempt("docker", "rmi", own)  # or this name would keep the layers
 
 
 def _pull(image: str, layers: dict[str, int]) -> None:

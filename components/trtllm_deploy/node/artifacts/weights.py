@@ -9,9 +9,10 @@ from pathlib import Path
 from .. import protocol
 from ..cluster import peers
 from ..host import ledger, system
+from ..hub import Client, web
 from ..protocol import paths
 from ..protocol.errors import Failure
-from . import cache, copying, download, holds, hub, web
+from . import cache, copying, download, holds, hub
 
 VOCABULARY_URL = "https://openaipublic.blob.core.windows.net/encodings/o200k_base.tiktoken"
 VOCABULARY_SHA256 = "446a9538cb6c348e3516120d7c08b09f57c36495e2acfffe59a5bf8b0cfb1a2d"
@@ -42,13 +43,13 @@ def fetch(request: protocol.Fetch) -> dict[str, object]:
     return dataclasses.asdict(pinned) | {"bytes": size, "warnings": warnings}
 
 
-def _pin(request: protocol.Fetch, client: hub.Client) -> cache.Manifest:
+def _pin(request: protocol.Fetch, client: Client) -> protocol.Manifest:
     """A commit that any host has wins over the hub's newest, which may be another 130 GB."""
     source = request.source
     found = [cache.known(source)]
     if not (found[0] and found[0].listed):
         answers = peers.ask_all(request.peers, "known", source)
-        found += protocol.decode(list[cache.Manifest], answers)
+        found += protocol.decode(list[protocol.Manifest], answers)
     best = max(filter(None, found), key=lambda each: each.listed, default=None)
     if best is None:
         return hub.wanted(client.files(source))
@@ -58,7 +59,7 @@ def _pin(request: protocol.Fetch, client: hub.Client) -> cache.Manifest:
     return best
 
 
-def _gather(request: protocol.Fetch, manifest: cache.Manifest, client: hub.Client) -> None:
+def _gather(request: protocol.Fetch, manifest: protocol.Manifest, client: Client) -> None:
     """Takes the missing files from peers that have them, and the rest from the hub."""
     names = _expect(manifest)
     try:
@@ -74,7 +75,7 @@ def _gather(request: protocol.Fetch, manifest: cache.Manifest, client: hub.Clien
     _require_all(manifest, names)
 
 
-def _require_all(manifest: cache.Manifest, missing: list[str]) -> None:
+def _require_all(manifest: protocol.Manifest, missing: list[str]) -> None:
     if missing:
         raise Failure(
             f"{manifest.model} is incomplete: {', '.join(missing[:3])} did not arrive whole. "
@@ -93,27 +94,27 @@ def send_weights(request: protocol.Send) -> None:
     copying.send(manifest, peer)
 
 
-def known(request: protocol.Source) -> cache.Manifest | None:
+def known(request: protocol.Source) -> protocol.Manifest | None:
     return cache.known(request)
 
 
-def offer(request: cache.Manifest) -> list[str]:
+def offer(request: protocol.Manifest) -> list[str]:
     holds.hold(request.model, request.commit)
     return cache.parts(request, list(request.files))
 
 
-def expect(request: cache.Manifest) -> list[str]:
+def expect(request: protocol.Manifest) -> list[str]:
     if not (names := _expect(request)):
         settle(request)
     return names
 
 
-def _expect(manifest: cache.Manifest) -> list[str]:
+def _expect(manifest: protocol.Manifest) -> list[str]:
     holds.hold(manifest.model, manifest.commit)
     return cache.expect(manifest)
 
 
-def settle(request: cache.Manifest) -> None:
+def settle(request: protocol.Manifest) -> None:
     with contextlib.suppress(OSError):
         (cache.hub() / cache.PARTIAL).rmdir()  # rrsync makes it whether or not it is needed
     _require_all(request, cache.settle(request))

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 from .. import protocol
 from ..diagnosis.messages import describe
+from ..protocol import paths
 from ..protocol.errors import Absent, Failure
 
 Perform = Callable[[str, Any], object]
@@ -24,6 +25,8 @@ def run(
         case "mpi", ["exec", container, line] if _takes_ranks(container):
             # The image sets its library paths through BASH_ENV.
             _exec("docker", "exec", "-i", container, "bash", "-c", line)
+        case "link", ["replicas"]:
+            _exec(str(paths.NODE), "link-report")
         case "host", ["ask", question] if question in questions:
             print(protocol.encode(_answer(question, perform)))
         case "host", ["save", image]:

@@ -1,6 +1,9 @@
 """Images and models, and the requests to download or copy them."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+
+DOCKER_HUB = "registry-1.docker.io"
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,24 @@ class Source:
 class Hub:
     token: str = field(default="", repr=False)
     env: dict[str, str] = field(default_factory=dict)  # HF_ENDPOINT and proxies
+    cache: str = ""  # `cacheDir`; empty for the login's ~/.cache/huggingface
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """The files of one commit of a model, with their sizes."""
+
+    model: str
+    commit: str
+    files: dict[str, int]
+    listed: bool = True  # False if the hub did not answer and the files were found in the cache
+    revision: str = "main"  # what was asked for
+
+    def size(self, names: Iterable[str]) -> int:
+        return sum(self.files[name] for name in names)
+
+    def only(self, names: Iterable[str]) -> "Manifest":
+        return replace(self, files={name: self.files[name] for name in names})
 
 
 @dataclass(frozen=True)
@@ -42,6 +63,7 @@ class Weights:
     model: str
     commit: str = ""
     harmony: bool = False
+    context: int = field(default=0, compare=False)  # the most tokens that its config allows
 
 
 @dataclass(frozen=True)
@@ -72,6 +94,12 @@ class Stored:
 @dataclass(frozen=True)
 class Gc:
     remove: list[str]  # the keys of what the user agreed to remove
+
+
+def registry_of(image: str) -> str:
+    server, slash, _ = image.partition("/")
+    is_host = slash and any(mark in server for mark in (".", ":", "localhost"))
+    return server if is_host and not f".{server}".endswith(".docker.io") else DOCKER_HUB
 
 
 def local_name(image: str) -> str:

@@ -14,7 +14,6 @@ from email.message import Message
 from typing import TypeVar
 from urllib.parse import quote, urljoin, urlsplit
 
-from ..host import jobs
 from ..protocol.errors import Absent, Failure
 
 T = TypeVar("T")
@@ -41,10 +40,15 @@ class Busy(Absent):
 class Refused(Failure):
     """The server answered with an error that a retry will not change."""
 
-    def __init__(self, host: str, status: int, headers: Message) -> None:
-        self.host, self.status, self.code = host, status, headers.get("X-Error-Code", "")
+    def __init__(self, url: str, status: int, headers: Message) -> None:
+        self.origin, host = origin_of(url), urlsplit(url).hostname
+        self.status, self.code = status, headers.get("X-Error-Code", "")
         self.reason = headers.get("X-Error-Message", "")[:300]
         super().__init__(f"{host} answered {status}. {self.reason}".strip())
+
+
+def origin_of(url: str) -> tuple[str, str]:
+    return urlsplit(url)[:2]
 
 
 @contextlib.contextmanager
@@ -79,10 +83,10 @@ def request(
     HEAD stops at the redirect that describes a file, because the CDN's headers do not.
     `seconds` limits each silence, and not the whole reply.
     """
-    origin = urlsplit(url)[:2]
+    origin = origin_of(url)
     for _ in range(MAX_REDIRECTS):
         headers = {"User-Agent": "trtllm-deploy"} | ({"Range": byte_range} if byte_range else {})
-        if token and urlsplit(url)[:2] == origin:
+        if token and origin_of(url) == origin:
             headers["Authorization"] = f"Bearer {token}"
         with network_errors(url):
             asked = urllib.request.Request(url, headers=headers, method=method)
@@ -90,14 +94,13 @@ def request(
         if reply.status < 300:
             return reply
         reply.close()
-        host = str(urlsplit(url).hostname)
         if reply.status in (408, 429) or reply.status >= 500:
-            raise Busy(host, reply.status, reply.headers)
+            raise Busy(str(urlsplit(url).hostname), reply.status, reply.headers)
         if reply.status >= 400 or "Location" not in reply.headers:
-            raise Refused(host, reply.status, reply.headers)
+            raise Refused(url, reply.status, reply.headers)
         # As urllib's own redirects do, in case a file's name comes back unescaped.
         url = urljoin(url, quote(reply.headers["Location"], string.punctuation, "latin-1"))
-        if method == "HEAD" and ("X-Linked-ETag" in reply.headers or urlsplit(url)[:2] != origin):
+        if method == "HEAD" and ("X-Linked-ETag" in reply.headers or origin_of(url) != origin):
             return reply
     raise Failure(f"{origin[1]} redirects in a loop. Check HF_ENDPOINT and proxies under `env`.")
 
@@ -112,6 +115,7 @@ def retry(
     patience: float,
     on: type[Absent] = Busy,
     last_data: Callable[[], float] = lambda: 0,
+    show: Callable[[str], None] = lambda _: None,
 ) -> T:
     """Repeats the action, waiting as the server asks, or else 1, 2, 4... and at most 30 s.
 
@@ -125,7 +129,7 @@ def retry(
             pause = getattr(error, "seconds", 0) or next(pauses)
             if time.monotonic() + pause > max(started, last_data()) + patience:
                 raise
-            jobs.progress(f"{str(error).partition('. ')[0]}. Trying again in {pause} s")
+            show(f"{str(error).partition('. ')[0]}. Trying again in {pause} s")
             time.sleep(pause)
 
 
