@@ -5,7 +5,7 @@ import functools
 import pulumi
 
 from ..vendors import pulumi_cli
-from . import messages
+from . import console
 
 
 @functools.cache
@@ -16,4 +16,4 @@ def require_recent_pulumi() -> None:
     except AttributeError:
         pass  # Pulumi's mocks, in a user's unit tests, do not have this call.
     except Exception as error:  # The SDK raises no narrower type.
-        raise messages.refusal(f"{error}\n{pulumi_cli.UPGRADE}") from None
+        raise console.refusal(f"{error}\n{pulumi_cli.UPGRADE}") from None

@@ -24,7 +24,7 @@ from ..node.protocol.errors import Absent, Failure
 from ..ssh import openssh, remote_node, socket_folder
 from ..ssh.agent import Credentials
 from ..ssh.ssh_config import Login
-from . import messages
+from . import console
 
 TRUST_SECONDS = 20  # after a login has worked, it is not tried again for this long
 RETRIES = 3
@@ -126,7 +126,7 @@ async def _follow(dialer: Dialer, session: openssh.Session, job: str, row: pulum
             await asyncio.sleep(5)
             await dialer.check(patience=60)
     except Failure as error:  # pulumi-command has no SSH keepalive, and cannot be cancelled
-        messages.warn(
+        console.warn(
             f"{error} If the host is frozen, Pulumi waits until it is restarted. To stop waiting, "
             "press Ctrl-C twice.",
             row,
@@ -142,7 +142,7 @@ async def _relay(session: openssh.Session, job: str, row: pulumi.Resource) -> in
     try:
         assert process.stdout
         async for line in process.stdout:
-            messages.info(line.decode(errors="replace").strip(), row, ephemeral=True)
+            console.info(line.decode(errors="replace").strip(), row, ephemeral=True)
         return await process.wait()
     finally:
         with contextlib.suppress(ProcessLookupError):
@@ -184,9 +184,9 @@ def _after(args: pulumi.ResourceHookArgs) -> None:
     step.stop_watching()
     result = remote_node.result((args.new_outputs or {})["stdout"])
     for note in result.get("notes", []):
-        messages.info(note, _row(args.urn))
+        console.info(note, _row(args.urn))
     for warning in result.get("warnings", []):
-        messages.warn(warning, _row(args.urn))
+        console.warn(warning, _row(args.urn))
 
 
 async def _on_error(args: pulumi.ErrorHookArgs) -> bool:
@@ -203,6 +203,6 @@ async def _on_error(args: pulumi.ErrorHookArgs) -> bool:
             if step.job == "activate"
             else ""
         )
-        messages.warn(f"{error}{hint} The next `pulumi up` continues from here.", _row(args.urn))
+        console.warn(f"{error}{hint} The next `pulumi up` continues from here.", _row(args.urn))
         return False
     return True

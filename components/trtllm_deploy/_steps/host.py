@@ -71,6 +71,7 @@ def claim(
     purge: bool,
     lease: pulumi.Input[str] | None,
     logins: Sequence[str] = (),
+    waits_for: pulumi.Input[Sequence[pulumi.Resource]] = (),
 ) -> Host:
     """The arguments are GpuHost's, already checked. Text that was not given is empty."""
     child, rented = pulumi.ResourceOptions(parent=parent), lease is not None
@@ -80,7 +81,7 @@ def claim(
         IdentityProvider(),
         f"{name}-identity",
         wanted | {"credentials": credentials, "login": None},
-        child,
+        pulumi.ResourceOptions(parent=parent, depends_on=waits_for),
     )
     login = identity.login.apply(lambda stored: protocol.decode(Login, stored))
     access = {"login": identity.login, "credentials": credentials}

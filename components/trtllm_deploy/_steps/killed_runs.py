@@ -9,7 +9,7 @@ import pulumi
 
 from ..node import protocol
 from ..providers import lifeline
-from . import messages
+from . import console
 
 
 def watch() -> None:
@@ -17,7 +17,7 @@ def watch() -> None:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     note = cache / "trtllm-deploy" / f"killed-{protocol.digest(str(Path.cwd()), stack)}"
     if note.exists():
-        messages.warn(
+        console.warn(
             "The last `pulumi up` was killed. Its downloads and restarts went on, and this run "
             "picks them up. If the stack is locked, run `pulumi cancel --yes`. If Pulumi warns "
             "of pending operations, run `pulumi refresh --clear-pending-creates --yes`."

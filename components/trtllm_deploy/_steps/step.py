@@ -13,7 +13,7 @@ from ..node import protocol
 from ..node.protocol.errors import Failure
 from ..providers.cleanup import CleanupProvider
 from ..ssh import remote_node
-from . import hooks, messages, stack_claim
+from . import console, hooks, stack_claim
 from . import host as hosts
 
 if TYPE_CHECKING:
@@ -50,12 +50,12 @@ def plainly() -> Iterator[None]:
     try:
         yield
     except (Failure, ValueError) as error:
-        raise messages.refusal(str(error)) from None
+        raise console.refusal(str(error)) from None
 
 
 def require(found: "Findings") -> None:
     if found.errors:
-        raise messages.refusal("\n".join(found.errors))
+        raise console.refusal("\n".join(found.errors))
 
 
 def combine(function: Callable[..., T], *values: pulumi.Input[Any]) -> pulumi.Output[T]:
