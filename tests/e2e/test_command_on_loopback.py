@@ -32,12 +32,15 @@ pytestmark = pytest.mark.skipif(
 )
 
 MODEL = "openai/gpt-oss-20b"
-STATUS = {
+SLOT = {
     "unit": {"name": protocol.SINGLE, "state": "active"},
     "container": {"name": protocol.SINGLE, "state": "running"},
+    "supervisor": releases.Status(phase="serving", restarts=2, failure="Died\nCause: memory"),
+}
+STATUS = {
+    "slots": {"": SLOT},
     "gpus": [machine.Gpu("NVIDIA H100", 80 << 30, 73 << 30)],
     "memory": {"available": 100 << 30, "total": 120 << 30},
-    "supervisor": releases.Status(phase="serving", restarts=2, failure="Died\nCause: memory"),
     "problems": [],
 }
 PROGRAM = """
@@ -60,8 +63,8 @@ LOGIN = f"""
 cd
 case $SSH_ORIGINAL_COMMAND in
 "{paths.NODE} status") printf %s {shlex.quote(protocol.encode(STATUS))} ;;
-"{paths.NODE} logs 1") tail -n 1 [0-9]*.log ;;
-"{paths.NODE} logs 200 follow") exec yes more ;;
+"{paths.NODE} logs slot: 1 '' ''") tail -n 1 [0-9]*.log ;;
+"{paths.NODE} logs slot: all 1800 follow") exec yes more ;;
 *) eval "$SSH_ORIGINAL_COMMAND" ;;
 esac
 """
@@ -112,7 +115,10 @@ def project(tmp_path_factory):
         head = Login("head", Hop(target, "127.0.0.1", server.port, server.user, key))
         absent = Login("absent", Hop("127.0.0.1:1", "127.0.0.1", 1, server.user, key))
         outputs = {"model": MODEL, "endpoint": host.url, "logins": [asdict(head), asdict(absent)]}
-        outputs["enginePort"] = host.port
+        place = {"hosts": ["head"], "slot": "", "port": host.port}
+        about = {"model": MODEL, "aliases": [], "running": True, "replicas": [place]}
+        outputs["models"] = {MODEL: about, "spare": about | {"running": False}}
+        outputs["models"]["spare"]["replicas"] = [place | {"slot": "spare", "port": 1}]
         (project.folder / "outputs.json").write_text(json.dumps(outputs))
         project.pulumi("stack", "init", "main")
         project.pulumi("config", "set", "--secret", "sshPrivateKey", stdin=server.key("user"))
@@ -140,11 +146,17 @@ def test_status_shows_each_node_and_goes_by_generation(project):
     assert [node["reachable"] for node in report["nodes"]] == [True, False]
 
 
+@pytest.mark.parametrize("command", ["chat Hi", "bench", "harmony Hi", "tune --yes", "selftest"])
+def test_a_paused_model_is_said_to_be_paused(project, command):
+    said = project.run(f"{command} -s main --model spare", 3 if command == "selftest" else 1)
+    assert "spare is paused by `running: false`" in "".join(said)
+
+
 def test_logs_end_quietly_when_the_reader_leaves(project):
     assert (
         project.run("logs -s main --lines 1")[0].splitlines() == project.host.log.splitlines()[-1:]
     )
-    with project.start("logs -s main -f") as logs:
+    with project.start(f"logs -s main -f --since 30m --model {MODEL}") as logs:
         assert logs.stdout.readline() == "more\n"
         logs.stdout.close()
         assert (logs.wait(30), logs.stderr.read()) == (141, "")

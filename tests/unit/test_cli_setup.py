@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from importlib import metadata
 
 import pytest
 from pulumi import automation
@@ -65,6 +66,12 @@ def test_each_shell_reads_the_environment_once(pulumi, tmp_path, monkeypatch, na
         shell.write_environment(tmp_path / "command", None, edit_profile=True)
     assert [(tmp_path / file).read_text().count("\ntest -f ") for file in files] == [1] * len(files)
     assert (tmp_path / ".bash_login").read_text().startswith("# mine")
+
+
+def test_the_version_is_the_packages(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"trtllm-deploy {metadata.version('trtllm-deploy')}\n"
 
 
 def test_without_openai_harmony_only_its_command_is_missing():

@@ -26,7 +26,7 @@ class _Parser(ArgumentParser):
 
 
 class _Version(argparse.Action):
-    def __call__(self, parser: ArgumentParser, *_: object) -> NoReturn:  # type: ignore[override]
+    def __call__(self, parser: ArgumentParser, *_: object) -> NoReturn:
         from importlib import metadata  # slow to import
 
         print(parser.prog, metadata.version("trtllm-deploy"))
@@ -102,7 +102,11 @@ def _url(command: ArgumentParser) -> None:
 
 def _logs(command: ArgumentParser) -> None:
     command.add_argument("-f", "--follow", action="store_true", help="keep printing new lines")
-    _number(command, "--lines", 200, "how many past lines")
+    about = "how many past lines (default: 200, or all with --since)"
+    command.add_argument("--lines", type=_count, metavar="N", help=about)
+    about = "only the lines of this last period, such as 30m, 12h or 7d"
+    command.add_argument("--since", type=periods.seconds, metavar="PERIOD", help=about)
+    command.add_argument("--gateway", action="store_true", help="the gateway's log: its requests")
     command.add_argument("--host", help="with several replicas, the host of one")
 
 

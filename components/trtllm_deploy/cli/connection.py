@@ -1,7 +1,8 @@
-"""The server that a subcommand talks to: the one at --url, or the stack's through a tunnel."""
+"""The way to a model: the server at --url, or the stack's endpoint, as its clients reach it."""
 
 import contextlib
 import os
+import socket
 import ssl
 from argparse import Namespace
 from collections.abc import Iterator
@@ -10,7 +11,12 @@ import httpx
 
 from ..inference import openai_api
 from ..node.protocol.errors import Failure
-from .deployment import Deployment
+from ..ssh.openssh import Session
+from . import output
+from .deployment import Deployment, Replica
+
+LOOPBACK = ("127.0.0.1", "::1", "localhost")
+_CONNECT_SECONDS = 3
 
 
 @contextlib.contextmanager
@@ -18,20 +24,81 @@ def connect(
     args: Namespace, deployment: Deployment | None = None
 ) -> Iterator[tuple[httpx.Client, str]]:
     """A client, and the model to ask it for."""
-    if not args.url:
-        deployment = deployment or Deployment.read(args.stack)
-        if deployment.replicas[0].slot:
-            with deployment.select(args.model).connect() as connected:
-                yield connected
-            return
-        with deployment.connect() as (client, model):  # with `model`, any name is accepted
-            yield client, args.model or model
+    if args.url:
+        with _at_url(args) as client:
+            listed = [args.model] if args.model else openai_api.models(client)
+            if not listed:
+                raise Failure(f"{args.url} lists no model. Name one with --model.")
+            yield client, listed[0]
         return
-    with _direct(args) as client:
-        listed = [args.model] if args.model else openai_api.models(client)
-        if not listed:
-            raise Failure(f"{args.url} lists no model. Name one with --model.")
-        yield client, listed[0]
+    deployment = deployment or Deployment.read(args.stack)
+    model = deployment.running(args.model).name
+    with endpoint(deployment, tunnelled=needs_tunnel(deployment)) as url:
+        key = key_for(deployment, url, [model])
+        with openai_api.connect(url, key, deployment.ca_certificate) as client:
+            yield client, model
+
+
+def is_private(deployment: Deployment) -> bool:
+    """Whether only SSH leads to the endpoint. Past a jump, its address may be another machine's."""
+    return httpx.URL(deployment.endpoint).host in LOOPBACK or bool(deployment.hosts[0]["jump"])
+
+
+def needs_tunnel(deployment: Deployment) -> bool:
+    if is_private(deployment):
+        return True
+    try:
+        address = (httpx.URL(deployment.endpoint).host, deployment.port)
+        socket.create_connection(address, _CONNECT_SECONDS).close()
+    except OSError as error:
+        output.note(f"Going through SSH, as {deployment.endpoint} cannot be reached: {error}.")
+        return True
+    return False
+
+
+@contextlib.contextmanager
+def endpoint(deployment: Deployment, *, tunnelled: bool) -> Iterator[str]:
+    """The URL at which this machine reaches the endpoint."""
+    if not tunnelled:
+        yield deployment.endpoint
+        return
+    with (
+        deployment.session(deployment.first_host) as session,
+        session.tunnel(deployment.port) as port,
+    ):
+        yield local_url(deployment, port)
+
+
+def local_url(deployment: Deployment, port: int) -> str:
+    return str(httpx.URL(deployment.endpoint).copy_with(host="127.0.0.1", port=port))
+
+
+@contextlib.contextmanager
+def engine(session: Session, replica: Replica) -> Iterator[httpx.Client]:
+    """A client of one replica, past any gateway. The session is to the replica's head."""
+    with (
+        session.tunnel(replica.port) as port,
+        openai_api.connect(f"http://127.0.0.1:{port}/v1") as client,
+    ):
+        yield client
+
+
+def key_for(deployment: Deployment, url: str, models: list[str]) -> str:
+    """TRTLLM_API_KEY, or else the first of the stack's keys that may use these models.
+
+    The gateway is asked, since a key in the config may have expired, or not be deployed yet.
+    """
+    keys = list(deployment.keys.values()) if deployment.has_gateway else []
+    if (own := key_from_environment()) or len(keys) < 2:
+        return own or "".join(keys)
+    for key in keys:
+        with (
+            contextlib.suppress(Failure),
+            openai_api.connect(url, key, deployment.ca_certificate) as client,
+        ):
+            if set(models) <= set(openai_api.models(client)):
+                return key
+    return keys[0]  # The first request will get the reason.
 
 
 def sampling(args: Namespace) -> openai_api.Json:
@@ -46,7 +113,7 @@ def key_from_environment() -> str:
     return key
 
 
-def _direct(args: Namespace) -> httpx.Client:
+def _at_url(args: Namespace) -> httpx.Client:
     key = key_from_environment()
     certificate = args.ca_certificate and args.ca_certificate.read_text("ascii", "ignore")
     try:

@@ -20,20 +20,19 @@ _FOLDER_VARIABLE = "TIKTOKEN_ENCODINGS_BASE"
 def run(args: Namespace) -> int:
     prompt = _prompt(args) if args.prompt else _conversation(args)
     deployment = None if args.url else Deployment.read(args.stack)
-    if deployment and deployment.replicas[0].slot:  # the vocabulary is on that model's head
-        deployment = deployment.select(args.model)
     with connection.connect(args, deployment) as (client, model):
-        if not args.model and "gpt-oss" not in model.lower():  # its vocabulary would differ
+        weights = deployment.running(args.model).model if deployment else model
+        if not args.model and "gpt-oss" not in weights.lower():  # its vocabulary would differ
             raise Failure(f"Harmony is for gpt-oss. If {model} is one, say so with --model.")
         request = connection.sampling(args) | {"model": model}
         encoding = None
         if isinstance(prompt, str):
             completion = harmony_api.send_text(client, request, prompt)
         else:
-            encoding = _encoding(deployment)
+            encoding = _encoding(deployment, model)
             completion = harmony_api.send(client, request, prompt, encoding)
     if args.json:
-        output.print_json(harmony_api.parse(completion, encoding or _encoding(deployment)))
+        output.print_json(harmony_api.parse(completion, encoding or _encoding(deployment, model)))
     else:
         print(completion.raw, flush=True)
     if not completion.raw.startswith(("<|", " to=")):
@@ -74,17 +73,19 @@ def _list(name: str | None) -> list[Json]:
     return entries
 
 
-def _encoding(deployment: Deployment | None) -> harmony_api.Encoding:
+def _encoding(deployment: Deployment | None, model: str) -> harmony_api.Encoding:
     """Prefers a copy of the head's vocabulary to a download, so that it works offline."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     copy = cache / "trtllm-deploy" / paths.VOCABULARY
     if _FOLDER_VARIABLE in os.environ:
         return harmony_api.load_encoding()
     if deployment and not copy.exists():
-        with contextlib.suppress(Failure):
-            content = deployment.read_file(f".cache/huggingface/{paths.VOCABULARY}")
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            copy.write_text(content)
+        head = deployment.running(model).hosts[0]
+        with contextlib.suppress(Failure), deployment.session(head) as session:
+            done = session.run("cat", f".cache/huggingface/{paths.VOCABULARY}", seconds=120)
+            if not done.returncode:
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                copy.write_text(done.stdout)
     if copy.exists():
         os.environ[_FOLDER_VARIABLE] = str(copy.parent)
     try:

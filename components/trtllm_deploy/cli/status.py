@@ -5,37 +5,39 @@ import time
 from argparse import Namespace
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, replace
+from dataclasses import asdict
 
-from ..inference import openai_api
-from ..inference.openai_api import Json
 from ..node.protocol.errors import Failure
-from ..ssh import openssh
+from ..ssh import openssh, remote_node
 from ..vendors import cost
 from . import output
-from .deployment import Deployment, Replica
+from .deployment import Deployment, Json, Replica
 
 NOT_GENERATING = 3
 _PROBE_SECONDS = 20
+_PARTS = ("unit", "container")
 
 
 def run(args: Namespace) -> int:
-    deployment = Deployment.read(args.stack).select(args.model)
-    with ThreadPoolExecutor(len(deployment.hosts) + len(deployment.replicas)) as pool:
-        alone = (replace(deployment, replicas=[each]) for each in deployment.replicas)
-        generations = pool.map(_generation, alone)
-        nodes = list(pool.map(lambda host: _node(deployment, host), deployment.hosts))
-    replicas = [
-        _replica(each, nodes) | {"generation": generation}
-        for each, generation in zip(deployment.replicas, generations, strict=True)
-    ]
+    with ThreadPoolExecutor(1) as pool:
+        reading = pool.submit(Deployment.read, args.stack)
+        from . import connection  # noqa: F401  # It loads httpx, while Pulumi reads the stack.
+
+        deployment = reading.result()
+    chosen = deployment.select(args.model)
+    names = [host["name"] for host in deployment.hosts]
+    with ThreadPoolExecutor(len(names)) as pool:
+        visits = list(pool.map(lambda name: _visit(deployment, name, chosen), names))
+    nodes = [node for node, _ in visits]
+    found = {(each["hosts"][0], each["slot"]): each for _, own in visits for each in own}
+    replicas = [found[each.hosts[0], each.slot] for each in chosen]
     report = {
-        "model": deployment.model,
+        "model": chosen[0].name,
         "endpoint": deployment.endpoint,
         "supervisor": replicas[0]["supervisor"],
         "generation": replicas[0]["generation"],
         "replicas": replicas,
-        "nodes": [{key: node[key] for key in node if key != "supervisor"} for node in nodes],
+        "nodes": nodes,
     }
     if deployment.rented:
         report["rented"] = {n: cost.so_far(vm, time.time()) for n, vm in deployment.rented.items()}
@@ -44,32 +46,57 @@ def run(args: Namespace) -> int:
     return 0 if all(each["generation"]["ok"] for each in expected) else NOT_GENERATING
 
 
-def _replica(replica: Replica, nodes: list[Json]) -> Json:
-    head = next(node for node in nodes if node["name"] == replica.hosts[0])
-    own = head.get("slots", {}).get(replica.slot, {}) if replica.slot else head
-    return asdict(replica) | {
-        "supervisor": own.get("supervisor"),
-        "pending": own.get("pending", []),
-    }
-
-
-def _node(deployment: Deployment, host: Json) -> Json:
+def _visit(deployment: Deployment, host: str, chosen: list[Replica]) -> tuple[Json, list[Json]]:
+    """Describes a host, and the replicas whose head it is."""
+    own = [each for each in chosen if each.hosts[0] == host]
     try:
-        return {"name": host["name"], "reachable": True} | deployment.status(host)
+        session = deployment.session(host, **openssh.NO_SECRETS)
     except Failure as error:
-        return {"name": host["name"], "reachable": False, "problems": [str(error)]}
+        node, generations = _silent(host, error), [_not_generating(error)] * len(own)
+    else:
+        with session, ThreadPoolExecutor(len(own) + 1) as pool:
+            describing = pool.submit(_node, session, host)
+            generations = list(pool.map(lambda each: _generation(session, each), own))
+            node = describing.result()
+    supervisors = (node["slots"].get(each.slot, {}).get("supervisor") for each in own)
+    return node, [
+        asdict(replica) | {"supervisor": supervisor, "generation": generation}
+        for replica, supervisor, generation in zip(own, supervisors, generations, strict=True)
+    ]
 
 
-def _generation(deployment: Deployment) -> Json:
+def _node(session: openssh.Session, host: str) -> Json:
     try:
-        with deployment.connect(**openssh.NO_SECRETS) as (client, model):
+        found: Json = remote_node.call(session, "status")
+    except Failure as error:
+        return _silent(host, error)
+    only = {part: found["slots"].get("", {}).get(part) for part in _PARTS}  # a stack with `model`
+    return {"name": host, "reachable": True} | only | found
+
+
+def _silent(host: str, error: Failure) -> Json:
+    return {"name": host, "reachable": False, "problems": [str(error)], "slots": {}}
+
+
+def _generation(session: openssh.Session, replica: Replica) -> Json:
+    from ..inference import openai_api
+    from . import connection
+
+    if not replica.running:
+        return _not_generating(replica.paused)
+    try:
+        with connection.engine(session, replica) as client:
             started = time.monotonic()
-            steps = openai_api.probe(client, model, _PROBE_SECONDS).tokens_per_step
+            steps = openai_api.probe(client, replica.model, _PROBE_SECONDS).tokens_per_step
             seconds = time.monotonic() - started
     except Failure as error:
-        return {"ok": False, "error": str(error).removesuffix(openai_api.ASK_STATUS).strip()}
+        return _not_generating(str(error).removesuffix(openai_api.ASK_STATUS).strip())
     accepted = None if steps is None else steps > 1
     return {"ok": True, "seconds": seconds, "tokens_per_step": steps, "drafts_accepted": accepted}
+
+
+def _not_generating(reason: object) -> Json:
+    return {"ok": False, "error": str(reason)}
 
 
 def show(report: Json) -> None:
@@ -116,11 +143,6 @@ def _facts(replica: Json) -> dict[str, str]:
 def _remarks(replica: Json) -> Iterator[str]:
     supervisor = replica["supervisor"] or {}
     yield from (f"Warning: {warning}" for warning in supervisor.get("warnings", ()))
-    if replica["pending"]:
-        yield (
-            f"This version of trtllm-deploy also sets {', '.join(replica['pending'])}. The running "
-            "model was left alone: it gets them at the next change that restarts it."
-        )
     if supervisor.get("failure"):
         yield f"Last failure:\n{textwrap.indent(supervisor['failure'], '  ')}"
 
@@ -129,18 +151,18 @@ def _replica_row(replica: Json) -> tuple[str, ...]:
     facts = _facts(replica)
     generating = facts["Generating"] + (f"; drafts {facts['Drafts']}" if "Drafts" in facts else "")
     cells = (facts.get("Phase", "-"), facts.get("Restarts", "-"))
-    shown = generating if replica["running"] else "no: running is false"
+    shown = generating if replica["running"] else "no: paused by `running: false`"
     return replica["name"], "+".join(replica["hosts"]), *cells, shown
 
 
 def _node_row(node: Json) -> tuple[str, ...]:
     if not node["reachable"]:
         return node["name"], "no answer", "-", "-", "-"
-    slots = [node, *node.get("slots", {}).values()]
+    slots = node["slots"].values()
     states = (
         ", ".join(f"{each[part]['name']} {each[part]['state']}" for each in slots if each[part])
         or "-"
-        for part in ("unit", "container")
+        for part in _PARTS
     )
     gpus = ", ".join(map(_gpu, node["gpus"])) or "-"
     return node["name"], *states, gpus, _share(node["memory"]["available"], node["memory"]["total"])

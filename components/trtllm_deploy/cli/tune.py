@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from ..inference import benchmark
 from ..node.protocol.errors import Failure
 from ..settings import catalog, recipe
-from . import bench, output
+from . import bench, connection, output
 from .deployment import Deployment
 from .experiment import Change, Experiment
 from .project import Config
@@ -29,9 +29,10 @@ class Trial:
 
 def run(args: Namespace) -> int:
     changes = _changes(args.setting or _DRAFT_LENGTH, args.values)
-    deployed = Deployment.read(args.stack).select(args.model)
+    deployed = Deployment.read(args.stack)
+    model = deployed.running(args.model).name
     config = Config(args.stack)
-    changes = [_placed(each, deployed.model, config) for each in changes]
+    changes = [_placed(each, model, config) for each in changes]
     output.note(
         f"The endpoint will restart up to {len(changes) + 1} times: once for each of "
         f"{len(changes)} trials, and once to put it back as it was."
@@ -88,9 +89,13 @@ def _placed(change: Change, model: str, config: Config) -> Change:
 def _try(experiment: Experiment, before: Deployment, change: Change, args: Namespace) -> Trial:
     try:
         deployed = Deployment.of(experiment.deploy(change), before.credentials)
-        with deployed.select(args.model).connect() as (client, model):
+        replica = deployed.running(args.model)
+        with (
+            deployed.session(replica.hosts[0]) as session,
+            connection.engine(session, replica) as client,
+        ):
             result = benchmark.measure(
-                client, model, args.concurrency, args.rounds, args.max_tokens
+                client, replica.model, args.concurrency, args.rounds, args.max_tokens
             )
     except Failure as error:
         output.note(f"{change} failed: {error}")

@@ -40,15 +40,17 @@ def run(args: Namespace) -> int:
 def rows(deployment: Deployment, model: str | None = None) -> Iterator[Json]:
     """Each check's result, as soon as it is known."""
     chosen = deployment.select(model)
-    stopped = {each.name for each in chosen.replicas if not each.running}
-    models = replica_checks.read(chosen)
+    running = [each for each in chosen if each.running]
+    for name, paused in {each.name: each.paused for each in chosen if not each.running}.items():
+        yield _row(name, "replicas", Outcome("skip" if running else "fail", paused))
+    if not running:
+        return
+    models = replica_checks.read(deployment, running)
     with contextlib.ExitStack() as closing:
         client: httpx.Client | None
         try:
-            client = closing.enter_context(endpoint_checks.connect(deployment))
-            reached = endpoint_checks.lists(
-                client, [name for name in models if name not in stopped]
-            )
+            client = closing.enter_context(endpoint_checks.connect(deployment, list(models)))
+            reached = endpoint_checks.lists(client, list(models))
         except Failure as error:
             client, reached = None, model_checks.failed(error, endpoint_checks.UNREACHABLE)
         yield _row("endpoint", "reachable", reached)
@@ -56,14 +58,11 @@ def rows(deployment: Deployment, model: str | None = None) -> Iterator[Json]:
             yield _row(
                 "endpoint", "closed-routes", endpoint_checks.closed_routes(deployment, client)
             )
-        for name, running in models.items():
-            if name in stopped:
-                yield _row(name, "replicas", Outcome("skip", "It has `running: false`."))
-                continue
-            yield _row(name, "replicas", replica_checks.serving(running))
-            yield _row(name, "rdma", replica_checks.rdma(running))
+        for name, replicas in models.items():
+            yield _row(name, "replicas", replica_checks.serving(replicas))
+            yield _row(name, "rdma", replica_checks.rdma(replicas))
             if client:
-                yield from _of_model(client, name, replica_checks.features(running))
+                yield from _of_model(client, name, replica_checks.features(replicas))
 
 
 def _of_url(args: Namespace) -> Iterator[Json]:

@@ -10,6 +10,7 @@ from ...inference.model_checks import Outcome
 from ...node.protocol.errors import Failure
 from ...settings import Target
 from .. import connection
+from ..connection import LOOPBACK
 from ..deployment import Deployment
 
 UNREACHABLE = (
@@ -21,19 +22,15 @@ CLOSED = (
     *("/update_weights", "/release_memory", "/resume_memory", "/kv_cache_events"),
     *("/steady_clock_offset", "/server_info", "/version", "/prometheus/metrics", "/docs"),
 )
-_LOOPBACK = ("127.0.0.1", "::1", "localhost")
 
 
 @contextlib.contextmanager
-def connect(deployment: Deployment) -> Iterator[httpx.Client]:
-    """A client of the `endpoint` output, through a tunnel if that is on its host's loopback."""
-    url = httpx.URL(deployment.endpoint)
-    key = connection.key_from_environment() or deployment.api_key
-    with contextlib.ExitStack() as closing:
-        if url.host in _LOOPBACK:
-            session = closing.enter_context(deployment.session(deployment.hosts[0]["name"]))
-            url = url.copy_with(port=closing.enter_context(session.tunnel(_port(url))))
-        yield closing.enter_context(openai_api.connect(str(url), key, deployment.ca_certificate))
+def connect(deployment: Deployment, models: list[str]) -> Iterator[httpx.Client]:
+    """A client of the `endpoint` output. One that clients cannot reach gets no tunnel."""
+    with connection.endpoint(deployment, tunnelled=connection.is_private(deployment)) as url:
+        key = connection.key_for(deployment, url, models)
+        with openai_api.connect(url, key, deployment.ca_certificate) as client:
+            yield client
 
 
 def lists(client: httpx.Client, models: Sequence[str]) -> Outcome:
@@ -48,9 +45,8 @@ def lists(client: httpx.Client, models: Sequence[str]) -> Outcome:
 
 
 def closed_routes(deployment: Deployment, client: httpx.Client) -> Outcome:
-    url = httpx.URL(deployment.endpoint)
-    public, head = url.host not in _LOOPBACK, deployment.hosts[0]["name"]
-    has_gateway = (head, _port(url)) not in {(r.hosts[0], r.port) for r in deployment.replicas}
+    public = httpx.URL(deployment.endpoint).host not in LOOPBACK
+    has_gateway = deployment.has_gateway
     if public and not has_gateway:
         remedy = "To require a key and close the control routes, set `expose: lan`."
         return Outcome("skip", "With `expose: open`, every route is open to anyone.", remedy)
@@ -84,13 +80,9 @@ def _open_engines(deployment: Deployment) -> Iterator[str]:
         each["name"]: each["host"]["address"] for each in deployment.hosts if not each["jump"]
     }
     for replica in deployment.replicas:
-        if (address := direct.get(replica.hosts[0], "localhost")) in _LOOPBACK:
+        if (address := direct.get(replica.hosts[0], "localhost")) in LOOPBACK:
             continue
         url = f"http://{Target(None, address, replica.port)}/version"
         with contextlib.suppress(httpx.HTTPError):
             if httpx.get(url, timeout=3, trust_env=False).is_success:
                 yield f"The engine answers at {url} with no key."
-
-
-def _port(url: httpx.URL) -> int:
-    return url.port or (443 if url.scheme == "https" else 80)

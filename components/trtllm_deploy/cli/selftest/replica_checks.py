@@ -10,7 +10,7 @@ from ...inference.model_checks import Features, Outcome
 from ...node import protocol
 from ...node.protocol.errors import Failure
 from ...ssh import remote_node
-from ..deployment import Deployment
+from ..deployment import Deployment, Replica
 
 
 @dataclass(frozen=True)
@@ -22,13 +22,13 @@ class Running:
     problem: str = ""  # why there is no `engine`
 
 
-def read(deployment: Deployment) -> dict[str, list[Running]]:
-    """Every replica, by the name that clients ask for."""
-    heads = list({each.hosts[0] for each in deployment.replicas})
+def read(deployment: Deployment, replicas: Sequence[Replica]) -> dict[str, list[Running]]:
+    """The replicas, by the name that clients ask for."""
+    heads = list({each.hosts[0] for each in replicas})
     with ThreadPoolExecutor(len(heads)) as pool:
         asked = {host: pool.submit(_engines, deployment, host) for host in heads}
     models: dict[str, list[Running]] = {}
-    for replica in deployment.replicas:
+    for replica in replicas:
         host = replica.hosts[0]
         try:
             found = Running(
