@@ -36,6 +36,7 @@ VERBS = {
     "assign": "serving.sharing",
     "stage": "serving.stage",
     "activate": "serving.activate",
+    "start": "serving.activate",
     "gateway": "serving.gateway.change",
     "keys": "serving.gateway.change",
     "accepted-keys": "serving.gateway.change",
@@ -99,6 +100,8 @@ QUESTIONS = {
     "vitals": "serving.ranks",
     "evict": "serving.sharing",
     "reinstate": "serving.sharing",
+    "obstacles": "serving.sharing",
+    "forget": "serving.sharing",
     "prune": "serving.stage",
 }
 
