@@ -91,12 +91,11 @@ def test_an_option_that_the_engine_rejects_is_quoted(h100):
 
 
 def test_options_are_held_to_the_images_real_version_before_the_weights_come(lab, h100):
-    flags, asked = {"kv_cache_dtype": "fp8"}, len(lab.internet.hub_requests())
+    lab.internet.restart_hub(shard_bytes=32 << 20)  # large enough for a later test to interrupt
+    flags = {"kv_cache_dtype": "fp8"}
     with h100.stack.trying(image=UNVERSIONED_IMAGE, model=OTHER_MODEL, serve={"flags": flags}):
         assert "TensorRT-LLM 1.2.1 rejects kv_cache_dtype" in h100.stack.failed_up()
-    assert not [
-        r for r in lab.internet.hub_requests()[asked:] if r["path"].endswith(".safetensors")
-    ]
+    assert not [r for r in lab.internet.hub_requests() if r["path"].endswith(".safetensors")]
 
 
 def test_a_full_disk_is_a_clear_error_even_with_the_check_off(h100):
@@ -145,7 +144,6 @@ def test_a_gated_model_needs_the_token_and_says_so(h100):
 
 def test_the_qwen_example_serves_after_an_interrupted_download(lab, h100):
     stack, host = h100.stack, h100.head
-    lab.internet.restart_hub(shard_bytes=32 << 20)
     stack.imitate("qwen-fp8")
     blobs = f"du -sbc {CACHE}/hub/*Qwen3-8B*/blobs | tail -1 | cut -f1"
     downloaded = lab.internet.uplink_bytes()
