@@ -113,7 +113,8 @@ def test_provider_paths(preview_stack):
 
     def path(resource):
         pickled = pickletools.genops(base64.b64decode(resource.inputs[PROVIDER_KEY]))
-        return ".".join(value for _, value, _ in pickled if isinstance(value, str))
+        module, name, *_ = (value for _, value, _ in pickled if isinstance(value, str))
+        return f"{module}.{name}"
 
     resources = preview_stack("examples/Pulumi.rented.yaml", {"massedComputeToken": "token"})
     assert {"hourlyPrice", "rented"} <= preview_stack.outputs.keys()
