@@ -29,8 +29,10 @@ VERBS = {
     "pull": "artifacts.images",
     "send-image": "artifacts.images",
     "expect-image": "artifacts.images",
+    "share-image": "artifacts.images",
     "fetch": "artifacts.weights",
     "send-weights": "artifacts.weights",
+    "share-weights": "artifacts.weights",
     "smoke": "serving.smoke",
     "all-reduce": "serving.collective",
     "assign": "serving.sharing",
@@ -72,6 +74,8 @@ PROGRAMS = {
     "watch": "host.jobs",
     "work": "main",
     "gate": "main",
+    "read-weights": "artifacts.shipping",
+    "write-weights": "artifacts.shipping",
 }
 # Questions are the verbs that the head may call on a peer, through the forced command.
 QUESTIONS = {
@@ -94,7 +98,6 @@ QUESTIONS = {
     "end_rehearsal": "serving.smoke",
     "present": "serving.ranks",
     "start_rank": "serving.ranks",
-    "reset": "serving.ranks",
     "has_rank": "serving.ranks",
     "vacate": "serving.ranks",
     "vitals": "serving.ranks",
