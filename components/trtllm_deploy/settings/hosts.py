@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field, model_validator
 
-from .fields import Count, Findings, Model, Price, Text, Word, matching, trim
+from .fields import Count, Findings, Folder, Model, Price, Text, Word, matching, trim
 from .target import parse_target
 
 MAX_HOSTS = 64
@@ -37,6 +37,9 @@ def _host_key(text: str) -> str:
 
 Interface = Annotated[
     str, AfterValidator(trim), matching(r"\w[\w.-]{0,14}", "name an interface, as `ip link` does")
+]
+LoginName = Annotated[
+    str, AfterValidator(trim), matching(r"\w[\w.@-]*", "give a user's name, as `id -un` does")
 ]
 PublicKey = Annotated[
     str, matching(r"[\w@.-]+ AAAA[\w+/=]+( .*)?", "paste the one line of a .pub file")
@@ -77,6 +80,15 @@ class Host(Model):
         default=None,
         description="The public host key, Ed25519 or ECDSA. "
         "Default: from known_hosts, else pinned at first contact.",
+    )
+    logins: list[LoginName] = Field(
+        default=[],
+        description="Teammates' user names on this host, which keep the sudo rule that their own "
+        "`up` gave them. Default: only the user in `ssh` has one.",
+    )
+    cache_dir: Folder | None = Field(
+        default=None,
+        description="Where this host keeps the weights. Default: the stack's `cacheDir`.",
     )
 
     @classmethod

@@ -81,6 +81,12 @@ def ledger(session: Session) -> protocol.Ledger | None:
     return protocol.first_ledger(re.split(r"==> \S+ <==\n", found.stdout)[1:])
 
 
+def require_claim(session: Session, claim: protocol.Claim) -> None:
+    """Fails if another stack holds the host."""
+    if (found := ledger(session)) and not claim.holds(found):
+        raise Failure(f"{session.login.name}: {claim.refusal(found)}")
+
+
 def result(stdout: str) -> Any:
     """Parses the last line only, because a login shell may print a greeting first."""
     try:
