@@ -8,6 +8,7 @@ from typing import Any
 import pulumi
 from pulumi import dynamic
 
+from ._steps.handles import Group
 from ._steps.inputs import report, when_known
 from ._steps.step import Cleanup, Step, combine, stamp
 from .gpu_host import GpuHost
@@ -17,7 +18,7 @@ from .plan.addressing import Wiring
 from .providers.wiring import WiringProvider
 from .settings import Host, check_hosts
 from .settings.hosts import MAX_HOSTS, check_fabric
-from .settings.ring_checks import check_ring, check_ring_image, is_ring
+from .settings.ring_checks import check_ring, is_ring
 
 Addresses = pulumi.Input[Mapping[str, pulumi.Input[str]]]
 # Raise this when the `survey` verb reports more, so that the next `up` surveys the hosts again.
@@ -55,62 +56,52 @@ class MpiGroup(pulumi.ComponentResource):
         opts: pulumi.ResourceOptions | None = None,
     ) -> None:
         super().__init__("trtllm:index:MpiGroup", name, None, opts)
-        self.hosts = list(hosts)
+        self.hosts, machines = list(hosts), [each.machine for each in hosts]
         names = [host.name for host in hosts]
         numbers = _numbers(names, host_numbers)
         described = when_known(_checked, names, {} if fabric is None else fabric, ring)
         wanted = when_known(lambda known: {each.name: each.fabric for each in known}, described)
-        self._stated_ring = when_known(functools.partial(is_ring, declared=ring), described)
-        head, intent = hosts[0], stamp(wanted)
+        stated_ring = when_known(functools.partial(is_ring, declared=ring), described)
+        head, intent = hosts[0].host, stamp(wanted)
         cleanups = [
-            Cleanup(f"{name}-cleanup-{h.name}", h, "group", name, parent=self, intent=intent)
+            Cleanup(f"{name}-cleanup-{h.name}", h.host, "group", name, parent=self, intent=intent)
             for h in hosts
         ]
         props = {
-            "hosts": [{"login": h._stored_login, "credentials": h._credentials} for h in hosts],
+            "hosts": [h.host.access for h in hosts],
             "wanted": when_known(protocol.encode, wanted),
             "ring": ring,
             "numbers": json.dumps(numbers),
             "survey": SURVEY_VERSION,
-            "epoch": stamp(*(each.serial for each in cleanups), *(host._epoch for host in hosts)),
+            "epoch": stamp(*(each.serial for each in cleanups), *(h.host.epoch for h in hosts)),
             "layout": None,
         }
-        child = pulumi.ResourceOptions(parent=self, depends_on=[h._checked for h in hosts])
+        child = pulumi.ResourceOptions(parent=self, depends_on=[each.checked for each in machines])
         resource = _Wiring(WiringProvider(), f"{name}-wiring", props, child)
         wiring = resource.layout.apply(self._read)
         # The epoch passes through one resource, or each later step would depend on every host.
-        self.members, self._epoch = wiring.members, resource.epoch
+        self.members, epoch = wiring.members, resource.epoch
 
-        step = functools.partial(Step, parent=self, after=[self._epoch])
+        step = functools.partial(Step, parent=self, after=[epoch])
         keygen = step(
             f"{name}-keygen",
             head,
             "keygen",
-            waits_for=[head._installed],
+            waits_for=[head.installed],
             after=[cleanups[0].serial],
         )
         keys = keygen.result.apply(lambda result: protocol.Keys(**result))
         requests = [combine(Wiring.join, wiring, name, h.name, keys) for h in hosts]
         joins = [
-            step(f"{name}-join-{h.name}", h, "join", request, job="join")
+            step(f"{name}-join-{h.name}", h.host, "join", request, job="join")
             for h, request in zip(hosts, requests, strict=True)
         ]
         linking = self.members.apply(
-            lambda members: protocol.Link(members, "link" not in head._needs.skip)
+            lambda members: protocol.Link(members, "link" not in machines[0].skip)
         )
-        self._linked = step(f"{name}-link", head, "link", linking, waits_for=joins)
+        linked = step(f"{name}-link", head, "link", linking, waits_for=joins)
+        self.group = Group(machines, self.members, epoch, linked, stated_ring)
         self.register_outputs({})
-
-    def _accept_image(self, image: pulumi.Input[str]) -> pulumi.Output[str]:
-        """Returns the image, once it is known that its NCCL can work on this fabric."""
-
-        def check(image: str, ring: object) -> str:
-            if ring:
-                report(check_ring_image(image), self)
-            return image
-
-        when_known(check, image, self._stated_ring)  # runs even in the first preview
-        return combine(check, image, self.members[0].lan)
 
     def _read(self, text: str) -> Wiring:
         wiring = protocol.decode(Wiring, json.loads(text))

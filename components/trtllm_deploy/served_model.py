@@ -10,6 +10,7 @@ from pulumi import Input
 
 from . import endpoint
 from ._replica import Replica
+from ._steps import handles
 from ._steps.delivery import Delivered, Delivery
 from ._steps.inputs import field_of, report, shared, when_known
 from ._steps.step import Cleanup, Dynamic, Step, combine, stamp
@@ -80,8 +81,9 @@ class ServedModel(pulumi.ComponentResource):
         super().__init__("trtllm:index:ServedModel", name, None, opts)
         if served_as and expose:
             raise pulumi.RunError(f"{name}: a model with `served_as` is exposed by its Endpoint.")
-        head = container.hosts[0]
-        self._prefix, self._container, self._head = name, container, head
+        runtime = container.runtime
+        group, head = runtime.group, runtime.group.head.host
+        self._prefix, self._container, self._head = name, runtime, head
         self._limits, self._is_open = limits or Limits(), isinstance(expose, Open)
         self._engine_metrics = engine_metrics
         arguments = {
@@ -108,8 +110,20 @@ class ServedModel(pulumi.ComponentResource):
             if served_as:
                 last_ready[served_as] = ready
         port = field_of(placed, "entry.serve.port")
+        self.replica = handles.Replica(
+            group.hosts,
+            self._slot.name,
+            port,
+            served_as or listed,
+            field_of(placed, "entry.aliases"),
+            not served_as,
+            listed,
+            field_of(placed, "entry.running"),
+            group.members,
+            self.model,
+        )
         self._replica = Replica(
-            container.hosts,
+            container._hosts,
             self._slot.name,
             port,
             served_as or listed,
@@ -117,38 +131,41 @@ class ServedModel(pulumi.ComponentResource):
             listed,
             field_of(placed, "entry.running"),
             self.model,
-            container.members,
+            group.members,
         )
 
         known: list[pulumi.Output[Any]] = [self.model]
         if isinstance(expose, Lan):
             front = endpoint.front(
-                name, expose, head, port, parent=self, after=activate, model=listed
+                name, expose, container._hosts[0], port, parent=self, after=activate, model=listed
             )
             self.ca_certificate = front.result["certificate"] if expose.gateway.tls else None
             known.append(front.id)
-        url = combine(functools.partial(endpoint.endpoint, expose), port, head._login)
+        url = combine(functools.partial(endpoint.endpoint, expose), port, head.login)
         self.endpoint = combine(lambda url, *_: str(url), url, *known)
-        self.tunnel = combine(endpoint.tunnel, port, head._login)
+        self.tunnel = combine(endpoint.tunnel, port, head.login)
         self.register_outputs(
             {"endpoint": self.endpoint, "model": self.model, "tunnel": self.tunnel}
         )
 
     def _place(self, served_as: str, arguments: Mapping[str, Any]) -> Input[Placed]:
         """Checks the arguments as a stack file's are checked, and reserves a slot on each host."""
-        container, head = self._container, self._head
-        names = [host.name for host in container.hosts]
-        index = head._replicas[served_as] if served_as else 0
-        head._replicas[served_as] += 1
+        container = self._container
+        names = [host.name for host in container.group.hosts]
+        index = container.group.head.bookings.next_index(served_as)
         self._slot = protocol.Slot(placement.slot_name(served_as, index))
 
         def place(own: dict[str, Any], image: str, env: dict[str, str], mounts: Any) -> Placed:
             placed = placement.place(entry_of(own).over(image, env, mounts), names, index)
-            report(placement.check(placed, head._needs.gpu), self)
+            report(placement.check(placed, container.group.head.gpu), self)
             return placed
 
-        placed = when_known(place, arguments, container.image, container._env, container._mounts)
-        reserved = [host._reserve(self._prefix, self._slot, placed) for host in container.hosts]
+        placed = when_known(place, arguments, container.image, container.env, container.mounts)
+        reserved = []
+        for each in container.group.machines:
+            if self._slot.name not in each.bookings._booked:
+                reserved.append(each.bookings.check(placed))
+            each.bookings.book(self._prefix, self._slot.name, placed)
         return when_known(lambda placed, *_: placed, placed, *reserved)
 
     def _try_gpus(self) -> list[Step]:
@@ -162,33 +179,33 @@ class ServedModel(pulumi.ComponentResource):
                 "all-reduce",
                 request,
                 parent=self,
-                waits_for=[container._on_head] if host is self._head else container._on_all,
+                waits_for=[container.on_head] if host is self._head else container.on_all,
             )
-            for host in container.hosts
-            if request and "smoke" not in host._needs.skip
+            for host, machine in zip(container.group.hosts, container.group.machines, strict=True)
+            if request and "smoke" not in machine.skip
         ]
 
     def _deliver(self, *, has_draft: bool) -> tuple[Delivered, Delivered | None]:
         container, head, placed = self._container, self._head, self._placed
         checked = [
-            host._require(
-                f"{self._prefix}-preflight-{host.name}",
-                when_known(needs.needs, placed, host.name, container._has_login),
+            each.bookings.require(
+                f"{self._prefix}-preflight-{each.host.name}",
+                when_known(needs.needs, placed, each.host.name, container.private),
                 parent=self,
             )
-            for host in container.hosts
+            for each in container.group.machines
         ]
         delivery = Delivery(
             self._prefix,
             self,
             self._slot,
             head,
-            [host.name for host in container.hosts[1:]],
-            container._peers,
+            [host.name for host in container.group.hosts[1:]],
+            container.group.peers,
             container.image,
-            head._hub,
-            container._epoch,
-            waits_for=[container._usable, *filter(None, checked)],
+            container.group.head.hub,
+            container.group.epoch,
+            waits_for=[container.group.usable, *filter(None, checked)],
         )
         entry = field_of(placed, "entry")
         accepted = self._check_against_image(has_draft=has_draft)
@@ -218,9 +235,9 @@ class ServedModel(pulumi.ComponentResource):
         container = self._container
         wanted = combine(
             functools.partial(containers.wanted, is_open=self._is_open),
-            *(self._placed, container._fingerprint, main.weights, draft and draft.weights),
+            *(self._placed, container.fingerprint, main.weights, draft and draft.weights),
         )
-        planned = combine(containers.containers, wanted, container.members)
+        planned = combine(containers.containers, wanted, container.group.members)
         copies = map(operator.add, main.copies, draft.copies) if draft else main.copies
         return planned.apply(lambda each: each[0].id), [
             Step(
@@ -230,9 +247,9 @@ class ServedModel(pulumi.ComponentResource):
                 planned[index],
                 parent=self,
                 waits_for=sent,
-                after=[container._epoch, *host._assigned],
+                after=[container.group.epoch, *container.group.machines[index].bookings.assigned],
             )
-            for index, (host, sent) in enumerate(zip(container.hosts, copies, strict=True))
+            for index, (host, sent) in enumerate(zip(container.group.hosts, copies, strict=True))
         ]
 
     def _size_cache(self, main: Delivered, draft: Delivered | None) -> pulumi.Output[int]:
@@ -261,7 +278,7 @@ class ServedModel(pulumi.ComponentResource):
             name,
             parent=self,
             intent=stamp(request, container),
-            waits_for=[*self._container._on_all, *waits_for],
+            waits_for=[*self._container.on_all, *waits_for],
         )
         return Step(
             f"{name}-activate",
@@ -269,7 +286,7 @@ class ServedModel(pulumi.ComponentResource):
             "activate",
             request,
             parent=self,
-            after=[cleanup.serial, self._container._epoch],
+            after=[cleanup.serial, self._container.group.epoch],
             job=slot.job("activate"),
             fields={"container": container},
         )
@@ -280,7 +297,7 @@ class ServedModel(pulumi.ComponentResource):
             "port": field_of(self._placed, "entry.serve.port"),
             "seconds": when_known(lambda limits: max(60, limits.stall_seconds), self._limits),
             "launched": activate.result["launched"],
-            "epoch": self._container._epoch,
+            "epoch": self._container.group.epoch,
             "tokensPerStep": None,
         }
         child = pulumi.ResourceOptions(parent=self)

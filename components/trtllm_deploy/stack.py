@@ -100,16 +100,16 @@ def deploy(settings: Settings, secrets: Secrets) -> dict[str, pulumi.Input[Any]]
             outputs["metricsTargets"] = monitoring.targets
         else:
             outputs["prometheus"] = monitoring.prometheus
-    logins = [host._login.apply(dataclasses.asdict) for host in hosts.values()]
+    logins = [host.host.login.apply(dataclasses.asdict) for host in hosts.values()]
     return outputs | {
         "endpoint": front.endpoint,
-        "model": combine(lambda name, _: name, served[0]._replica.name, served[0].model),
+        "model": combine(lambda name, _: name, served[0].replica.name, served[0].model),
         "models": plan.described(),
         "tunnel": front.tunnel,
-        "hosts": {name: host._login.apply(_destination) for name, host in hosts.items()},
+        "hosts": {name: host.host.login.apply(_destination) for name, host in hosts.items()},
         # Secret only so that it takes one line, and does not push an error off the screen.
         "logins": pulumi.Output.secret(logins),
-        "enginePort": served[0]._replica.port,
+        "enginePort": served[0].replica.port,
     }
 
 

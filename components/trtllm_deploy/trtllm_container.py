@@ -7,7 +7,8 @@ from typing import Any
 
 import pulumi
 
-from ._steps.inputs import when_known
+from ._steps.handles import Group, Machine, Runtime
+from ._steps.inputs import report, when_known
 from ._steps.step import Step, combine, plainly
 from .gpu_host import GpuHost
 from .mpi_group import MpiGroup
@@ -15,6 +16,7 @@ from .node import protocol
 from .node.protocol.errors import Failure
 from .plan import transport
 from .settings import Mount, Target, entry_of, image_reference, parse_target
+from .settings.ring_checks import check_ring_image
 from .ssh.ssh_config import Login
 
 
@@ -53,41 +55,33 @@ class TrtllmContainer(pulumi.ComponentResource):
         super().__init__("trtllm:index:TrtllmContainer", name, None, opts)
         # Each is checked apart, so that a secret in `env` does not make the image a secret.
         self.image: pulumi.Input[str] = when_known(image_reference, image)
-        self._env = when_known(_checked, "env", {} if env is None else env)
-        self._mounts = when_known(_checked, "mounts", mounts)
-        self._epoch, self._has_login = on._epoch, registry is not None
-        # Jobs on one host need different names. A stack with `model` keeps those of 0.1.0.
-        suffix = "" if name == "trtllm" else f"-{protocol.digest(name)[:8]}"
-        if isinstance(on, MpiGroup):
-            self.hosts, self.members, usable = on.hosts, on.members, on._linked
-            image = on._accept_image(self.image)
-        else:
-            self.hosts, self.members, usable = [on], pulumi.Output.from_input([]), on._checked
-            image = self.image
-        self._usable: pulumi.Resource = usable  # the checks after which downloads start
-        head, *workers = self.hosts
-        self._peers = self.members.apply(lambda members: [each.address for each in members[1:]])
+        env = when_known(_checked, "env", {} if env is None else env)
+        mounts = when_known(_checked, "mounts", mounts)
+        group = on.group if isinstance(on, MpiGroup) else _alone(on.machine)
+        (head, *workers), usable, peers = group.hosts, group.usable, group.peers
+        image = self._accept_image(group) if workers else self.image
+        suffix = f"-{protocol.digest(name)[:8]}"  # jobs on one host need different names
         step = functools.partial(Step, parent=self)
 
-        earlier = [usable, *([self._pull_with_login(name, registry, usable)] if registry else [])]
-        request = combine(protocol.Pull, image, self._peers)
+        earlier = [usable, *([self._pull_with_login(name, registry, group)] if registry else [])]
+        request = combine(protocol.Pull, image, peers)
         pull = step(
             f"{name}-pull",
             head,
             "pull",
             request,
             waits_for=earlier,
-            after=[self._epoch],
+            after=[group.epoch],
             job=f"pull{suffix}",
         )
-        self._fingerprint: pulumi.Output[str] = pull.result["fingerprint"]
-        after = [self._epoch, self._fingerprint]
+        fingerprint: pulumi.Output[str] = pull.result["fingerprint"]
+        after = [group.epoch, fingerprint]
         sent = [
             step(
                 f"{name}-send-image-{host.name}",
                 head,
                 "send-image",
-                combine(protocol.Pull, self.image, [self._peers[index]]),
+                combine(protocol.Pull, self.image, [peers[index]]),
                 after=after,
                 job=f"send-image-{index}{suffix}",
             )
@@ -95,36 +89,57 @@ class TrtllmContainer(pulumi.ComponentResource):
         ]
 
         # The head's smoke test runs while the image is still being copied to the peers.
-        self._on_head: pulumi.Resource = pull
-        self._on_all: list[pulumi.Resource] = [pull, *sent]
+        on_head: pulumi.Resource = pull
+        on_all: list[pulumi.Resource] = [pull, *sent]
+        self._hosts = on.hosts if isinstance(on, MpiGroup) else [on]
         self.version = pulumi.Output.from_input(None)
-        if "smoke" not in head._needs.skip:
+        if "smoke" not in group.head.skip:
             local = when_known(protocol.local_name, self.image)
-            self._on_head = smoke = step(
+            on_head = smoke = step(
                 f"{name}-smoke", head, "smoke", combine(protocol.Smoke, local, [], []), after=after
             )
             self.version = smoke.result["version"]
             if workers:
                 across = combine(
-                    protocol.Smoke, local, self._peers, self.members.apply(transport.mpirun)
+                    protocol.Smoke, local, peers, group.members.apply(transport.mpirun)
                 )
                 earlier = [smoke, *sent]
-                self._on_all = [
+                on_all = [
                     step(
                         f"{name}-smoke-group", head, "smoke", across, waits_for=earlier, after=after
                     )
                 ]
+        self.runtime = Runtime(
+            group,
+            self.image,
+            registry is not None,
+            fingerprint,
+            self.version,
+            env,
+            mounts,
+            on_head,
+            on_all,
+        )
         self.register_outputs({})
 
-    def _pull_with_login(
-        self, name: str, registry: RegistryLogin, usable: pulumi.Resource
-    ) -> pulumi.Resource:
+    def _accept_image(self, group: Group) -> pulumi.Output[str]:
+        """Returns the image, once it is known that its NCCL can work on the group's fabric."""
+
+        def check(image: str, ring: object) -> str:
+            if ring:
+                report(check_ring_image(image), self)
+            return image
+
+        when_known(check, self.image, group.ring)  # runs even in the first preview
+        return combine(check, self.image, group.members[0].lan)
+
+    def _pull_with_login(self, name: str, registry: RegistryLogin, group: Group) -> pulumi.Resource:
         """The provider hands the password to the daemon with the request, over the user's ssh."""
         import pulumi_docker  # slow to import, and seldom needed
 
-        head = self.hosts[0]
+        head = group.head.host
         with plainly():
-            if head._has_private_key or not head._docker_group:
+            if not group.head.takes_registry_login:
                 raise Failure(
                     "A registry login needs `docker_group=True` on the head, and a key file or "
                     "agent in place of `private_key`."
@@ -136,8 +151,8 @@ class TrtllmContainer(pulumi.ComponentResource):
         )
         provider = pulumi_docker.Provider(
             f"{name}-docker",
-            host=head._login.apply(_docker_host),
-            ssh_opts=head._login.apply(_ssh_options),
+            host=head.login.apply(_docker_host),
+            ssh_opts=head.login.apply(_ssh_options),
             registry_auth=[login],
             disable_docker_daemon_check=True,
             opts=pulumi.ResourceOptions(parent=self),
@@ -149,13 +164,13 @@ class TrtllmContainer(pulumi.ComponentResource):
             "expect-image",
             combine(protocol.Pull, self.image),
             parent=self,
-            waits_for=[usable],
+            waits_for=[group.usable],
         )
         return pulumi_docker.RemoteImage(
             f"{name}-image",
             name=self.image,
             keep_locally=True,
-            triggers={"host": head._epoch},
+            triggers={"host": head.epoch},
             opts=pulumi.ResourceOptions(
                 parent=self,
                 provider=provider,
@@ -163,6 +178,10 @@ class TrtllmContainer(pulumi.ComponentResource):
                 custom_timeouts=pulumi.CustomTimeouts(create="12h"),
             ),
         )
+
+
+def _alone(machine: Machine) -> Group:
+    return Group([machine], pulumi.Output.from_input([]), machine.host.epoch, machine.checked)
 
 
 def _checked(key: str, value: object) -> Any:

@@ -15,7 +15,7 @@ def head(host):
 
 
 def supervisor(host):
-    return host.verb("status")["supervisor"]
+    return host.verb("status")["slots"][""]["supervisor"]
 
 
 def test_an_equal_release_and_new_limits_restart_nothing(head):

@@ -25,7 +25,7 @@ def status() -> dict[str, Any]:
     units, memory = releases.units(), machine.meminfo()
     slots = {*units, *filter(None, map(Slot.of_container, states))}
     described = {slot.name: _describe(slot, units.get(slot), states) for slot in slots}
-    return _describe(Slot(), units.get(Slot()), states) | {
+    return {
         "slots": described,
         "gpus": gpus,
         "memory": {"available": memory["MemAvailable"], "total": memory["MemTotal"]},
@@ -40,7 +40,6 @@ def _describe(slot: Slot, unit: str | None, states: dict[str, str]) -> dict[str,
         "unit": unit and {"name": unit, "state": systemd.state(unit)},
         "container": next(containers, None),
         "supervisor": releases.status(slot) if unit else None,
-        "pending": [],
     }
 
 
@@ -49,7 +48,7 @@ def logs(source: str, lines: str = "200", since: str = "", follow: str = "") -> 
 
     A slot's head has the lines of every rank.
     """
-    options = ["--lines", str(int(lines)), "--output", "short-iso", "--no-hostname", "--no-pager"]
+    options = ["--lines", lines, "--output", "short-iso", "--no-hostname", "--no-pager"]
     if since:
         options.append(f"--since=@{int(time.time() - float(since))}")
     if follow:

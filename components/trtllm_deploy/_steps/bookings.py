@@ -1,0 +1,105 @@
+"""The slots that a program's models have on one host, and the step that tells the host of them."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Sequence
+
+import pulumi
+from pulumi import Input
+
+from ..node import protocol
+from ..plan import placement
+from ..plan.placement import Placed
+from ..settings import Findings, gpu_named
+from . import order
+from .host import Host
+from .inputs import report, when_known
+from .step import Step, combine
+
+
+class Bookings:
+    """Each ServedModel books here as it is declared. The step's request is made after them all."""
+
+    def __init__(
+        self,
+        host: Host,
+        needs: protocol.Needs | None,
+        hub: pulumi.Output[protocol.Hub],
+        later: Sequence[str] | None,
+        *,
+        parent: pulumi.Resource,
+    ) -> None:
+        """`later` names slots that the host is to keep, whether or not they are booked in time."""
+        self._host, self._needs, self._hub = host, needs, hub
+        self._booked: dict[str, tuple[str, Input[Placed]]] = {}
+        self._servers: list[protocol.Needs] | None = []  # None once the request is made
+        self._heads = Counter[str]()
+        earlier: list[pulumi.Resource] = [host.installed]
+        self.assigned: list[pulumi.Output[str]] = []
+        if later is not None:
+            assign = protocol.Assign(sorted(placement.slot_name(each, 0) for each in later))
+            step = Step(
+                f"{host.name}-assign", host, "assign", assign, parent=parent, waits_for=earlier
+            )
+            earlier, self.assigned = [step], [step.stdout]
+        self.step = Step(
+            f"{host.name}-preflight",
+            host,
+            "preflight",
+            hub.apply(self._request),
+            parent=parent,
+            waits_for=order.keys().apply(lambda keys: [*earlier, *keys]),
+        )
+
+    def next_index(self, name: str) -> int:
+        """Counts the replicas of this name whose head is this host."""
+        self._heads[name] += 1
+        return self._heads[name] - 1 if name else 0
+
+    def book(self, owner: str, slot: str, placed: Input[Placed]) -> None:
+        if slot in self._booked:
+            raise pulumi.RunError(
+                f"{self._host.name} cannot serve both {self._booked[slot][0]} and {owner}. Give "
+                "each its own `served_as`, or its own hosts."
+            )
+        self._booked[slot] = owner, placed
+
+    def check(self, placed: Input[Placed]) -> Input[None]:
+        """Refuses a model whose port or GPUs one that is already booked has."""
+        # Models given as Outputs are left out: one may depend on this model, which would deadlock.
+        others = self._known()
+        gpu = self._needs.gpu if self._needs else ""
+        return when_known(
+            lambda own: report(
+                Findings(list(placement.conflicts(self._host.name, gpu, [*others, own])))
+            ),
+            placed,
+        )
+
+    def require(
+        self, name: str, needs: Input[protocol.Needs], *, parent: pulumi.Resource
+    ) -> Step | None:
+        """Adds a model's needs to preflight. If they are not known in time, returns a new step."""
+        if isinstance(needs, protocol.Needs) and self._servers is not None:
+            self._servers.append(needs)
+            return None
+        given = self._needs or protocol.Needs()
+        own = protocol.Needs(gpu=given.gpu, gpus=0, skip=given.skip)
+        request = combine(_preflight, own, self._hub, [needs])
+        return Step(name, self._host, "preflight", request, parent=parent, waits_for=[self.step])
+
+    def _known(self) -> list[Placed]:
+        return [each for _, each in self._booked.values() if isinstance(each, Placed)]
+
+    def _request(self, hub: protocol.Hub) -> protocol.Preflight:
+        """Runs in an `apply`, and so after the program has declared its models."""
+        servers, self._servers = self._servers or [], None
+        return _preflight(self._needs or protocol.Needs(gpus=int(not self._booked)), hub, servers)
+
+
+def _preflight(
+    own: protocol.Needs, hub: protocol.Hub, servers: list[protocol.Needs]
+) -> protocol.Preflight:
+    gpu = gpu_named(own.gpu)
+    own = dataclasses.replace(own, gpu_pattern=gpu.match) if gpu else own
+    return protocol.Preflight(own, hub, servers)
