@@ -9,6 +9,7 @@ from .claims import *
 from .codec import *
 from .members import *
 from .metrics import *
+from .places import *
 from .proxy import *
 from .requirements import *
 from .servers import *
