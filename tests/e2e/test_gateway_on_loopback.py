@@ -14,59 +14,21 @@ import httpx
 import openai
 import pytest
 
-from lab.proxy import Echo, Proxy
-from lab.system import wait_until
+from lab.front_door import HI, KEYS, LONG, front_door
+from lab.system import wait_until, write
 from trtllm_deploy.node.protocol.errors import Failure
-from trtllm_deploy.node.serving.gateway import tls
-from trtllm_deploy.plan.body_reader import MAX_BODY
-from trtllm_deploy.plan.endpoints import Front, Served
-from trtllm_deploy.settings.access import Gateway, KeyLimits
+from trtllm_deploy.node.protocol.gateway import Route
+from trtllm_deploy.node.protocol.gateway_api import MAX_BODY
+from trtllm_deploy.node.serving.gateway import haproxy, tls
+from trtllm_deploy.settings import Gateway
 
 pytestmark = pytest.mark.usefixtures("lab_builds")
-
-KEYS = {"default": "key-of-the-team-0123", "ci": "key-of-the-ci-job-0123"}
-HI = [{"role": "user", "content": "Hi"}]
-LONG = [{"role": "user", "content": 'say "model": "chat", \\" } ] é\n' * 100_000}]
-
-
-class Team:
-    """`chat` on the replicas a, b and c, and `org/small` on s."""
-
-    def __init__(self, folder):
-        self.proxy = Proxy(folder)
-        self.a, self.b, self.c, self.s = self.replicas = [Echo(name) for name in "abcs"]
-        self.served = [Served("chat", ["default"], each.upstream) for each in self.replicas[:3]]
-        self.served.append(Served("org/small", [], self.s.upstream))
-        self.url = f"http://127.0.0.1:{self.proxy.port}/v1"
-        self.api = self.client(KEYS["default"])
-        headers = {"Authorization": f"Bearer {KEYS['default']}"}
-        self.http = httpx.Client(base_url=self.url, headers=headers, trust_env=False, timeout=30)
-
-    def request(self, keys=KEYS, limits=(), by_model=True, **gateway):
-        front = Front(Gateway(**gateway), self.proxy.port, False, by_model, limits)
-        return front.request("api", "unused", self.served, keys)
-
-    def apply(self, **settings):
-        self.proxy.apply(self.request(**settings))
-
-    def client(self, key):
-        http = httpx.Client(trust_env=False, timeout=30)
-        return openai.OpenAI(base_url=self.url, api_key=key, max_retries=0, http_client=http)
-
-    def chat(self, model="chat", messages=HI, api=None, **more):
-        return (api or self.api).chat.completions.create(model=model, messages=messages, **more)
-
-    def take_down(self, *replicas):
-        self.proxy.down = {each.upstream.name for each in replicas}
-        time.sleep(1)  # the time that the gateway is allowed
 
 
 @pytest.fixture
 def team(tmp_path_factory):
-    team = Team(tmp_path_factory.mktemp("proxy"))  # a socket's path must be short
-    yield team
-    for each in (team.api, team.http, team.proxy, *team.replicas):
-        each.close()
+    with front_door(tmp_path_factory) as door:
+        yield door
 
 
 def test_a_request_goes_to_the_model_that_it_names(team):
@@ -113,7 +75,7 @@ def test_the_model_is_the_one_that_a_json_parser_finds(team):
 
 
 def test_each_refusal_is_the_official_clients_own_exception(team):
-    team.apply(limits=[KeyLimits(name="ci", models=["org/small"], requests_per_minute=2)])
+    team.apply(ci={"models": ["org/small"], "requests_per_minute": 2})
     ci = team.client(KEYS["ci"])
     for messages in (HI, LONG):
         with pytest.raises(openai.AuthenticationError) as bad_key:
@@ -147,10 +109,8 @@ def test_each_refusal_is_the_official_clients_own_exception(team):
     assert (loading.value.status_code, loading.value.response.headers["retry-after"]) == (503, "5")
 
 
-@pytest.mark.parametrize("by_model", [True, False])
-def test_control_routes_are_closed(team, by_model):
-    team.served = team.served[3:]
-    team.apply(by_model=by_model)
+def test_control_routes_are_closed(team):
+    team.apply()
     below = ("/v1/responses/../../update_weights", "/v1/responses/%2e%2e")
     for path in ("/release_memory", "/metrics", *below):
         with socket.create_connection(("127.0.0.1", team.proxy.port)) as raw:
@@ -161,15 +121,15 @@ def test_control_routes_are_closed(team, by_model):
 
 
 def test_a_client_cannot_speak_for_the_body_reader(team):
-    team.apply(limits=[KeyLimits(name="ci", models=["org/small"])])
+    team.apply(ci={"models": ["org/small"]})
     headers = {"Authorization": f"Bearer {KEYS['ci']}", "X-Gateway-Model": "org/small"}
     assert team.http.post("responses", json={}, headers=headers).status_code == 400
     assert team.http.post("responses", json={"model": "chat"}, headers=headers).status_code == 403
 
 
 def test_with_no_keys_none_is_needed_and_a_lone_model_answers_to_any_name(team):
-    team.served = team.served[3:]
-    team.apply(keys={}, by_model=False)
+    team.routes = [dataclasses.replace(team.routes[1], any_name=True)]
+    team.apply(keys={})
     assert team.chat("anything", LONG, api=team.client("none")).model == "s"
 
 
@@ -191,12 +151,14 @@ def test_a_replica_that_takes_no_requests_gets_none_and_keeps_no_idle_connection
     assert {team.chat().model for _ in range(6)} == {"a", "b"}
 
 
-def test_a_request_is_tried_elsewhere_only_until_its_answer_begins(team):
-    team.served.pop(2)
+def test_a_request_is_tried_elsewhere_only_if_it_reached_no_engine(team):
+    team.routes[0].upstreams.pop()
     team.apply()
-    team.a.dies = "before"
-    assert {team.chat().model for _ in range(4)} == {"b"}
-    assert team.a.seen
+    team.a.dies = team.b.dies = "before"
+    for count, messages in enumerate((HI, LONG), 1):
+        with pytest.raises(openai.InternalServerError, match="ended before it answered"):
+            team.chat(messages=messages)
+        assert len(team.a.seen + team.b.seen) == count
 
     team.a.dies = team.b.dies = "during"
     sent = len(team.a.seen + team.b.seen)
@@ -223,7 +185,7 @@ def test_a_client_that_hangs_up_cancels_its_generation(team, messages):
 def test_follow_ups_reach_the_replica_that_stored_the_response_even_after_a_reload(team):
     renamed = (dataclasses.replace(team.a.upstream, host=f"a{number}") for number in range(99))
     high = next(each for each in renamed if zlib.crc32(each.name.encode()) >= 2**31)
-    team.served[0] = Served("chat", [], high)  # HAProxy's tables mishandle so high a checksum
+    team.routes[0].upstreams[0] = high  # HAProxy's tables mishandle so high a checksum
     team.apply()
     create = team.api.responses.create
     first = [create(model="chat", input="Hi") for _ in range(3)]
@@ -231,10 +193,9 @@ def test_follow_ups_reach_the_replica_that_stored_the_response_even_after_a_relo
     with ThreadPoolExecutor() as pool:  # this one is answered by a process that has been replaced
         late = pool.submit(create, model="chat", input="Hi", user="hold")
         wait_until(lambda: any(each.held for each in team.replicas), "the request")
-        team.served.reverse()
-        team.apply(limits=[KeyLimits(name="ci", models=["org/small"])])
-        for each in team.replicas:
-            each.release.set()
+        team.routes[0].upstreams.reverse()
+        team.apply(ci={"models": ["org/small"]})
+        team.release()
     for each in [*first, late.result()] * 2:
         assert team.api.responses.retrieve(each.id).model == each.model
         for text in ("More", LONG[0]["content"]):
@@ -274,22 +235,22 @@ def test_a_change_of_keys_cuts_no_stream_fails_no_request_and_holds_at_once(team
         finally:
             done.set()
     assert all(each.result() for each in loads)
-    for each in team.replicas:
-        each.release.set()
+    team.release()
     assert [len(list(stream)) for stream in streams] == [2, 2]
 
 
 def test_a_configuration_that_haproxy_refuses_leaves_the_old_one_serving(team):
     team.apply()
+    write(team.proxy.folder / "haproxy.cfg", "nonsense\n")
     with pytest.raises(Failure, match="nonsense"):
-        team.proxy.apply(dataclasses.replace(team.request(), config="nonsense\n"))
+        team.proxy.run(haproxy.MAIN)
     assert team.chat(messages=LONG).model
     team.apply()
     assert team.chat(messages=LONG).model
 
 
 def test_only_listed_origins_are_allowed(team):
-    team.apply(origins=["HTTPS://Chat.example.com:443/"])
+    team.apply(origins=Gateway(origins=["HTTPS://Chat.example.com:443/"]).origins)
     asks = {"Access-Control-Request-Headers": "authorization, x-stainless-os", "Authorization": ""}
     listed, other = {"Origin": "https://chat.example.com"}, {"Origin": "https://example.org"}
     preflight = team.http.options("chat/completions", headers=listed | asks)
@@ -306,11 +267,11 @@ def test_only_listed_origins_are_allowed(team):
 
 def test_any_name_stays_text(team):
     names = ["it's", 'a "b"', "$HOME ${X}", "100%s %[src]", "a #b", "} || {", "-i", "é\\n", "a,b)"]
-    team.served = [
-        Served(name, [f"{name}!"], dataclasses.replace(team.s.upstream, host=f"h {number}"))
+    team.routes = [
+        Route(name, [dataclasses.replace(team.s.upstream, host=f"h {number}")], [f"{name}!"])
         for number, name in enumerate(names)
     ]
-    team.apply(limits=[KeyLimits(name="ci", models=names[1:])])
+    team.apply(ci={"models": names[1:]})
     assert [each.id for each in team.client(KEYS["ci"]).models.list()] == names[1:]
     for name in names:
         assert team.http.post("completions", content=json.dumps({"model": name})).is_success
@@ -336,15 +297,15 @@ def test_the_log_and_the_metrics_count_requests_and_hold_no_secret(team):
     with httpx.Client(transport=local, trust_env=False) as exporter:
         metrics = exporter.get("http://gateway/metrics").text
     assert 'haproxy_backend_http_responses_total{proxy="model:chat",code="2xx"} 1' in metrics
-    kept = team.proxy.log + metrics + team.request().config
+    kept = team.proxy.log + metrics + (team.proxy.folder / "haproxy.cfg").read_text()
     assert not [word for word in ("secret", "say", *KEYS.values()) if word in kept]
 
 
 def test_tls_uses_one_ca_for_any_names(team):
-    team.apply(tls=True)
+    team.apply(tls_names=["127.0.0.1"])
     trusted = ssl.create_default_context(cadata=tls.authority(team.proxy.folder / "ca"))
     trusted.verify_flags |= ssl.VERIFY_X509_STRICT
-    team.apply(tls=True, names=["localhost", "fd00::1"])
+    team.apply(tls_names=["localhost", "fd00::1", "127.0.0.1"])
     for host in ("127.0.0.1", "localhost"):
         with httpx.Client(verify=trusted, trust_env=False, headers=team.http.headers) as http:
             assert http.get(f"https://{host}:{team.proxy.port}/v1/models").is_success

@@ -1,22 +1,21 @@
-"""The gateway's real HAProxy on this machine's loopback, and small servers to put behind it."""
+"""The gateway's real HAProxy on this machine's loopback."""
 
 import contextlib
 import dataclasses
-import functools
+import hashlib
 import json
 import os
 import signal
 import socket
+import socketserver
 import subprocess
 import threading
-import uuid
-from collections.abc import Iterator
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from trtllm_deploy.node import protocol
-from trtllm_deploy.node.serving.gateway import haproxy, health, tls
+from trtllm_deploy.node.protocol.gateway import Gateway, Grant
+from trtllm_deploy.node.serving.gateway import config, haproxy, tls
 
 from . import debian
 from .system import PATH, wait_until, write
@@ -27,25 +26,48 @@ def free_port() -> int:
         return int(free.getsockname()[1])
 
 
+def grant(label: str, key: str, **limits: Any) -> Grant:
+    return Grant(label, hashlib.sha256(key.encode()).hexdigest(), **limits)
+
+
 class Proxy:
-    """Runs a gateway request as `node` would, but with no container."""
+    """Runs a gateway as `node` would, but with no container, and with a health unit to script."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.port = folder, free_port()
-        self.down: set[str] = set()  # the replicas that take no requests
+        self.down: set[str] = set()  # the ids of the replicas that take no requests
+        self.on_request: Callable[[dict[str, Any]], object] = lambda _: {}  # for a sleeping model
         self.processes: dict[str, subprocess.Popen[bytes]] = {}
-        self._health = health.answering(folder / "health.sock", lambda name: name not in self.down)
+        self._health = self._answer_checks()
 
-    def apply(self, request: protocol.Gateway) -> None:
-        if request.tls_names:
-            tls.issue(request.tls_names, self.folder, self.folder / "ca")
-        if request.reader_config and haproxy.READER.stem not in self.processes:
-            self._run(haproxy.READER, request.reader_config)
-        self._run(haproxy.MAIN, request.config)
+    def _answer_checks(self) -> socketserver.BaseServer:
+        def answer(line: str) -> str:
+            if line.startswith("{"):
+                return json.dumps(self.on_request(json.loads(line)))
+            return "down" if line in self.down else "up"
 
-    def _run(self, instance: haproxy.Instance, config: str) -> None:
+        class Check(socketserver.StreamRequestHandler):
+            def handle(self) -> None:
+                with contextlib.suppress(OSError):
+                    self.wfile.write(f"{answer(self.rfile.readline().decode().strip())}\n".encode())
+
+        server = socketserver.ThreadingUnixStreamServer(str(self.folder / "health.sock"), Check)
+        server.socket.listen(1024)
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+        return server
+
+    def apply(self, gateway: Gateway, keys: Sequence[Grant] = ()) -> None:
+        if gateway.tls_names:
+            tls.issue(gateway.tls_names, self.folder, self.folder / "ca")
+        for name, text in config.files(gateway, keys).items():
+            write(self.folder / name, text)
+        if haproxy.READER.stem not in self.processes:
+            self.run(haproxy.READER)
+        self.run(haproxy.MAIN)
+
+    def run(self, instance: haproxy.Instance) -> None:
+        """Starts it, or reloads it."""
         instance = dataclasses.replace(instance, folder=self.folder)
-        write(instance.file("cfg"), config)
         if instance.stem in self.processes:
             return instance.reload()
         root = debian.unpacked("haproxy", "busybox")
@@ -78,117 +100,3 @@ class Proxy:
             process.wait()
         self._health.shutdown()
         self._health.server_close()
-
-
-class Echo(ThreadingHTTPServer):
-    """A replica that answers with its own name, takes a prompt of any size, and can be held up."""
-
-    daemon_threads = True
-    request_queue_size = 2048
-
-    def __init__(self, name: str) -> None:
-        super().__init__(("127.0.0.1", 0), _Handler)
-        self.name = name
-        self.upstream = protocol.Upstream(name, "", self.server_address[1])
-        self.seen: list[tuple[dict[str, str], bytes]] = []  # each request's headers and body
-        self.stored: set[str] = set()
-        self.connections = self.held = self.cancelled = 0
-        self.release = threading.Event()  # lets the requests whose `user` is "hold" go on
-        self.dies = ""  # "before" or "during" its answer
-        self.lock = threading.Lock()
-        threading.Thread(target=functools.partial(self.serve_forever, 0.02), daemon=True).start()
-
-    @contextlib.contextmanager
-    def counting(self, what: str) -> Iterator[None]:
-        with self.lock:
-            vars(self)[what] += 1
-        try:
-            yield
-        finally:
-            with self.lock:
-                vars(self)[what] -= 1
-
-    def close(self) -> None:
-        self.release.set()
-        self.shutdown()
-        self.server_close()
-
-
-class _Handler(BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-    disable_nagle_algorithm = True
-    server: Echo
-
-    def log_message(self, *_: object) -> None:
-        pass
-
-    def handle(self) -> None:
-        with self.server.counting("connections"), contextlib.suppress(ConnectionError):
-            super().handle()
-
-    def do_GET(self) -> None:
-        wanted = self.path.rpartition("/")[2]
-        found = wanted in self.server.stored or wanted == "models"
-        self._whole(200 if found else 404, {"id": wanted, "model": self.server.name, "data": []})
-
-    do_DELETE = do_GET
-
-    def do_POST(self) -> None:
-        body = self._body()
-        self.server.seen.append((dict(self.headers), body))
-        request, name = json.loads(body), self.server.name
-        if self.server.dies == "before":
-            raise ConnectionError
-        if request.get("previous_response_id") not in {None, *self.server.stored}:
-            return self._whole(404, {"message": "no such response"})
-        reply: dict[str, Any] = {"id": f"resp_{uuid.uuid4().hex}", "model": name, "pad": "." * 300}
-        if self.path == "/v1/responses":
-            self.server.stored.add(reply["id"])
-        if not request.get("stream"):
-            self._hold(request)
-            return self._whole(200, reply)
-        self.send_response(200)
-        self.send_header("Content-Type", "text/event-stream")
-        self.send_header("Transfer-Encoding", "chunked")
-        self.end_headers()
-        self._event({"type": "response.created", "response": reply, "model": name})
-        self._hold(request)
-        if self.server.dies == "during":
-            raise ConnectionError
-        self._event({"type": "response.completed", "response": reply, "model": name})
-        self.wfile.write(b"0\r\n\r\n")
-        return None
-
-    def _body(self) -> bytes:
-        if "content-length" in self.headers:
-            return self.rfile.read(int(self.headers["content-length"]))
-        body = b""
-        while size := int(self.rfile.readline(), 16):
-            body += self.rfile.read(size + 2)[:-2]
-        self.rfile.readline()
-        return body
-
-    def _hold(self, request: dict[str, Any]) -> None:
-        with self.server.counting("held"):
-            while request.get("user") == "hold" and not self.server.release.wait(0.05):
-                if self._client_left():
-                    self.server.cancelled += 1
-                    raise ConnectionError
-
-    def _client_left(self) -> bool:
-        try:
-            return not self.connection.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
-        except OSError as error:
-            return not isinstance(error, BlockingIOError)
-
-    def _event(self, data: object) -> None:
-        line = f"data: {json.dumps(data)}\n\n".encode()
-        self.wfile.write(b"%x\r\n%s\r\n" % (len(line), line))
-
-    def _whole(self, status: int, data: object) -> None:
-        body = json.dumps(data).encode()
-        self.send_response(status)
-        self.send_header("Content-Type", "application/json")
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body)
