@@ -45,6 +45,21 @@ def test_there_may_be_more_keys_than_settings():
         ({"keys": [{"name": "ci", "models": ["org/mode"]}]}, CI, r"keys\[0\].models: .*mean org/"),
         ({"keys": [{"name": "ci", "requestsPerMinute": 0}]}, CI, r"keys\[0\].requestsPerMinute: "),
         ({"gateway": {"origins": ["example.com"]}}, CI, r"gateway.origins\[0\]: write a scheme"),
+        ({"gateway": {"image": "caddy:2.10.2"}}, CI, "gateway.image: the gateway is HAProxy"),
+        ({"gateway": {"listen": "0.0.0.0"}}, CI, "gateway.listen: that is every address"),
+        ({"gateway": {"listen": "10.0.0.1:8000"}}, CI, "gateway.listen: write an interface"),
+        ({"gateway": {"listen": "10.0.0.0/24"}}, CI, "gateway.listen: write an interface"),
+        (
+            {"keys": [{"name": "ci", "expires": "03/01/2027"}]},
+            CI,
+            r"keys\[0\].expires: write a date",
+        ),
+        (
+            {"keys": [{"name": "ci", "expires": "2027-02-30"}]},
+            CI,
+            r"keys\[0\].expires: write a date",
+        ),
+        ({"keys": [{"name": "ci", "expires": 20270301}]}, CI, r"keys\[0\].expires: write a date"),
     ],
 )
 def test_a_mistake_is_named_and_no_key_is_shown(changes, secrets, problem):
@@ -57,3 +72,18 @@ def test_a_mistake_is_named_and_no_key_is_shown(changes, secrets, problem):
 
 def test_a_key_that_nothing_asks_for_gets_a_warning():
     assert any("nothing asks for a key" in each for each in read({"expose": "loopback"}).warnings)
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        "2027-03-01",
+        "2027-03-01 00:00:00 +0000 UTC",
+        "2027-03-01T00:00:00Z",
+        "2027-03-01T01:00+01:00",
+        "2027-03-01 01:00:00 +0100 +0100",
+    ],
+)
+def test_a_key_expires_at_the_start_of_its_date_in_utc(typed):
+    (limits,) = read({"keys": [{"name": "ci", "expires": typed}]}).settings.keys
+    assert limits.expires_at == 1803859200

@@ -1,11 +1,13 @@
 """Who may use the endpoint: the gateway's settings, and the limits of each API key."""
 
+import ipaddress
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from datetime import datetime, timezone
 from typing import Annotated
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from .fields import Count, Findings, Image, Listed, Model, Port, Text, matching, suggest
 from .secrets import DEFAULT_LABEL, secret_of
@@ -29,6 +31,40 @@ def _origin(text: str) -> str:
     return f"{found[1]}://{found[2]}{'' if default else found[3] or ''}"
 
 
+def _interface_or_address(text: str) -> str:
+    try:
+        address = ipaddress.ip_address(text.strip("[]"))
+    except ValueError:
+        if re.fullmatch(r"[A-Za-z][\w.-]{0,14}", text, re.ASCII) and text != "localhost":
+            return text
+        raise ValueError(
+            "write an interface, such as tailscale0, or one IP address with no port"
+        ) from None
+    if address.is_unspecified:
+        raise ValueError("that is every address; remove the setting to listen on all of them")
+    if "%" in text:
+        raise ValueError("write the interface alone, or an address that needs no interface")
+    return str(address)
+
+
+def _not_caddy(image: str) -> str:
+    if "caddy" in re.split("[:@]", image.rpartition("/")[2])[0]:
+        raise ValueError(f"the gateway is HAProxy; remove this, or name your copy of {HAPROXY}")
+    return image
+
+
+def _moment(value: object) -> str:
+    """In ISO 8601. Pulumi rewrites a date with no quotes as "2027-03-01 00:00:00 +0000 UTC"."""
+    text = re.sub(r" ([+-]\d\d)(\d\d) \S+$", r"\1:\2", str(value).strip()).replace("Z", "+00:00")
+    try:
+        moment = datetime.fromisoformat(text) if re.match(r"[2-9]\d{3}-", text) else None
+    except ValueError:
+        moment = None
+    if not moment:
+        raise ValueError('write a date or a time, such as "2027-03-01" or "2027-03-01T18:00+01:00"')
+    return moment.replace(tzinfo=moment.tzinfo or timezone.utc).isoformat()
+
+
 _ServerName = Annotated[
     Text, matching(r"[\w:][\w.:-]*", "write a DNS name or an IP address, with no scheme")
 ]
@@ -48,7 +84,17 @@ class Gateway(Model):
     origins: list[Annotated[str, AfterValidator(_origin)]] = Field(
         default=[], description="The web origins whose pages may call it (CORS), or `'*'`."
     )
-    image: Image = Field(default=HAPROXY, description="Its pinned image: HAProxy 3.0 or later.")
+    listen: Annotated[Text, AfterValidator(_interface_or_address)] | None = Field(
+        default=None,
+        description="With `expose: lan`, the one interface or address to listen on. Default: all.",
+    )
+    agents: bool = Field(
+        default=False,
+        description="Serves Anthropic's API too, and takes the fields that coding agents send.",
+    )
+    image: Annotated[Image, AfterValidator(_not_caddy)] = Field(
+        default=HAPROXY, description="Its pinned image: HAProxy 3.0 or later, with Lua."
+    )
 
     def port_beside(self, engine_port: int) -> int:
         return self.port or engine_port + 1
@@ -71,6 +117,15 @@ class KeyLimits(Model):
     requests_per_minute: Annotated[Count, Field(le=1_000_000)] | None = Field(
         default=None, description="How many generations it may start in a minute."
     )
+    expires: Annotated[str, BeforeValidator(_moment)] | None = Field(
+        default=None,
+        description="When it stops working: a date, meaning its start in UTC, or a date and time.",
+    )
+
+    @property
+    def expires_at(self) -> int:
+        """In Unix time, or 0 for never."""
+        return int(datetime.fromisoformat(self.expires).timestamp()) if self.expires else 0
 
 
 def check_gateway(gateway: Gateway, port: int, engine_ports: Collection[int]) -> Findings:
@@ -78,11 +133,6 @@ def check_gateway(gateway: Gateway, port: int, engine_ports: Collection[int]) ->
     found = Findings()
     if port in (*engine_ports, 65536):
         found.errors.append("gateway.port: set a port other than serve.port")
-    if gateway.pins_caddy:
-        found.warnings.append(
-            f"gateway.image: the gateway is now HAProxy, so {HAPROXY} runs in place of this Caddy "
-            "image; remove the setting, or name your own copy of that image"
-        )
     return found
 
 
