@@ -100,6 +100,7 @@ class Host:
 
     def weights(self, gigabytes, folder="model"):
         self.write(f"{folder}/config.json", json.dumps(LLAMA))
+        self.write(f"{folder}/tokenizer.json", "{}")
         with (self.root / folder / "model.safetensors").open("wb") as sparse:
             sparse.truncate(gigabytes * GB)
         return [protocol.Source(str(self.root / folder))]
@@ -144,7 +145,7 @@ def host(tmp_path, monkeypatch, hub):
 def test_a_healthy_host_passes_and_downloads_only_the_config(host):
     assert host.warnings() == []
     files = [each.path for each in host.hub.hub.requests if not each.path.startswith("/api/")]
-    assert {path.rpartition("/")[2] for path in files} == {"config.json"}
+    assert {path.rpartition("/")[2] for path in files} == {"config.json", "tokenizer_config.json"}
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,7 @@ OLLAMA = Process("ollama", 90, "0::/system.slice/ollama.service\n")
 
 
 def model(source, gigabytes, **config):
-    files = {"config.json": 1, "model.safetensors": gigabytes * GB}
+    files = {"config.json": 1, "tokenizer.json": 1, "model.safetensors": gigabytes * GB}
     return Model(Checkpoint(source.model, files, CONFIG | config, {}), gigabytes * GB)
 
 

@@ -132,7 +132,7 @@ def test_too_long_a_context_gets_a_shorter_one_or_the_sliding_window():
     found = answer(GPT_OSS_120B, "h100", gibibytes=76)
     shorter, window, more = found["suggestions"]
     assert (found["fits"], found["kvTokens"]) == (True, 84_022)
-    assert "`serve.maxSeqLen` of at most 84,022" in shorter
+    assert "`contextLength` of at most 84,022" in shorter
     assert f"up to {2 * 84_022 - 128:,} tokens" in window
     assert more == "more GPUs: 2 in all."
 

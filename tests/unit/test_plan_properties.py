@@ -7,11 +7,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trtllm_deploy.node import protocol
-from trtllm_deploy.plan import containers, server
+from trtllm_deploy.plan import containers, layout, server
 from trtllm_deploy.settings import load
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 BASE = {"hosts": ["a"], "image": "example/engine:1", "model": "org/model"}
+DEFAULTS = {
+    "enable_iter_perf_stats": True,
+    "guided_decoding_backend": "xgrammar",
+    "print_iter_log": True,
+}
 FLAGS = {
     "maxNumTokens": "--max_num_tokens",
     "maxBatchSize": "--max_batch_size",
@@ -25,11 +30,11 @@ texts = (
     | st.text("a \t\n'\"$%\\#:,={}`;", min_size=2)
     | st.text(st.characters(codec="utf-8", exclude_characters="\0"), min_size=5)
 )
-scalars = st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False)
+scalars = st.booleans() | st.integers(-(2**64), 2**64) | st.floats(-1e18, 1e18)
 options = st.fixed_dictionaries(
     {},
     optional={
-        "tokenizer": texts,
+        "tokenizer_revision": texts,
         "enable_iter_perf_stats": st.booleans(),
         "env_overrides": st.dictionaries(st.sampled_from(["NO", "null", "A"]), texts, min_size=1),
         "kv_cache_config": st.fixed_dictionaries({"free_gpu_memory_fraction": st.floats(0, 1)}),
@@ -44,17 +49,15 @@ def accept(**changes):
 
 
 def plan(accepted):
-    nodes = len(accepted.hosts)
-    merged = server.engine_options(accepted.speculative, accepted.options)
-    serve = accepted.serve.sized(nodes, accepted.gpus_per_host)
-    return server.server(accepted.model, accepted.image, serve, merged, nodes=nodes, is_open=False)
+    (replica,) = layout.plan(accepted).replicas
+    return server.server_of(replica.placed, None, is_open=False)
 
 
 @seeded
 @given(options)
 def test_the_options_file_reads_back_as_given(written):
     read = yaml.safe_load(plan(accept(options=written)).options)
-    assert read == {"enable_iter_perf_stats": True, **written}
+    assert read == DEFAULTS | written
 
 
 @seeded

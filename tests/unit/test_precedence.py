@@ -28,6 +28,6 @@ def test_serve_wins_with_a_note(serve, options, left, winner):
         load(BASE | {"serve": json.dumps(serve), "options": json.dumps(each)}, [])
         for each in (options, left)
     )
-    assert both.settings == one.settings
+    assert both.settings.entries == one.settings.entries
     assert both.notes[:-1] == one.notes
     assert both.notes[-1].startswith(f"{winner} wins over options.")

@@ -6,9 +6,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from trtllm_deploy.cli import deployment, main, tune
+from trtllm_deploy.cli import main, project
 from trtllm_deploy.cli.arguments import STACKS
-from trtllm_deploy.cli.experiment import Change
 from trtllm_deploy.node.protocol import digest
 from trtllm_deploy.settings import SettingsError, catalog, load, recipe
 
@@ -193,7 +192,7 @@ def test_the_list_is_for_the_named_gpu_or_the_stacks(command, monkeypatch):
     one = names(command("recipes", "--gpu", "H100", "--gpus", "1", "--json"))
     assert one == {"qwen3-30b-a3b", QWEN, "tinyllama-1.1b"}
     stack = {"trtllm:gpu": {"value": "gb10"}, "trtllm:hosts": {"objectValue": ["a"]}}
-    monkeypatch.setattr(deployment, "pulumi", lambda *_: json.dumps(stack))
+    monkeypatch.setattr(project, "pulumi", lambda *_, **__: json.dumps(stack))
     single = names(command("recipes", "--stack", "spark", "--json"))
     stack["trtllm:hosts"]["objectValue"].append("b")
     pair = names(command("recipes", "--stack", "spark", "--json"))
@@ -215,23 +214,12 @@ def test_what_is_shown_can_be_pasted_into_a_stack_file(command):
     assert "# Source: https://github.com/NVIDIA/dgx-spark-playbooks" in shown
 
 
-@pytest.mark.parametrize(
-    ("setting", "value"),
-    [("models[1].speculative", "none"), ("models[0].speculative", None), ("models[1].env.A", None)],
-)
-def test_tune_leaves_a_setting_out_even_if_a_recipe_has_it(command, monkeypatch, setting, value):
-    models = [{"model": "a/b", "speculative": {"model": "a/c"}}, {"recipe": EAGLE}]
-    stack = {"trtllm:gpu": {"value": "gb10"}, "trtllm:models": {"objectValue": models}}
-    monkeypatch.setattr(tune, "pulumi", lambda *_: json.dumps(stack))
-    assert tune._over_recipe(Change(setting, None), None) == Change(setting, value)
-
-
 @pytest.mark.parametrize("stack", STACKS)
 def test_init_starts_a_stack_from_a_recipe(command, stack):
     assert "there is no recipe" in command("init", stack, "--recipe", "nothing", status=1)
     assert not list(Path().iterdir())
     command("init", stack, "--recipe", QWEN)
     config = yaml.safe_load(Path(f"Pulumi.{stack}.yaml").read_text())["config"]
-    found = settings(**{key.removeprefix("trtllm:"): value for key, value in config.items()})
+    found = settings(**{key.partition(":")[2]: value for key, value in config.items()})
     assert (found.model, found.speculative) == ("nvidia/Qwen3-8B-FP8", None)
     assert found.serve.port == (8000 if stack == "h100" else 8355)

@@ -96,7 +96,7 @@ def drafting(**config):
         ({"hosts": ["a", "b", "c"], "model": "x/Qwen3-8B"}, "serve.tensorParallel: .*32 attention"),
         ({"gpu": "gb10", "gpusPerHost": 2, "serve": {"tensorParallel": 1}}, "gpusPerHost: "),
         ({"serve": {"expertParallel": 2}}, "serve.expertParallel: use a divisor"),
-        ({"gpu": "h100", "model": "x/Qwen3-8B-NVFP4"}, "model: FP4 needs Blackwell"),
+        ({"gpu": "h100", "model": "x/Qwen3-8B-NVFP4"}, "model: in this image FP4 needs Blackwell"),
         ({"speculative": EAGLE, "serve": {"pipelineParallel": 2}}, "serve.pipelineParallel: Eagle"),
         ({"speculative": {**EAGLE, "method": "mtp"}}, "speculative.method: .*speculative_config"),
         ({"speculative": {**EAGLE, "draftLength": 0}}, "speculative.draftLength: must be greater"),
@@ -208,7 +208,7 @@ def test_all_problems_come_at_once():
         ),
         ({"image": RELEASE + "gpt-oss-dev"}, "image: .*1.3.0rc13"),
         ({"image": RELEASE + "spark-single-gpu-dev"}, "image: .*1.3.0rc13"),
-        ({**PAIR, "image": RELEASE + "1.3.0rc9"}, "image: .*none of NVIDIA's Spark recipes"),
+        ({**PAIR, "image": RELEASE + "1.3.0rc9"}, "image: NVIDIA's playbooks lack this tag"),
         ({**PAIR, "options": {"enable_autotunr": True}}, ".*not known to accept enable_autotunr"),
         ({"hosts": ["a", "b", "c"]}, "serve.tensorParallel: 3 must divide"),
         (wired({"e": "10.0.0.1/24", "f": "10.0.0.2/24"}), "hosts: two fabric ports share a subnet"),
@@ -284,11 +284,15 @@ def test_typed_forms_equal_the_clean_form(typed, clean):
 
 
 def test_text_stays_text():
-    options = {"tokenizer_revision": "1.10", "tokenizer": 123, "env_overrides": {"A": "1"}}
+    options = {
+        "tokenizer_revision": "1.10",
+        "postprocess_tokenizer_dir": 123,
+        "env_overrides": {"A": "1"},
+    }
     env = {"A": " a 'b' \"c\" $d %e\n", "B": "1.10"}
     settings = read({"revision": "1234e56", "options": options, "env": env}).settings
     assert settings.revision == "1234e56"
-    assert settings.options == {**options, "tokenizer": "123"}
+    assert settings.options == {**options, "postprocess_tokenizer_dir": "123"}
     assert settings.env == env
 
 
@@ -310,19 +314,6 @@ def test_secrets_are_mended_and_stay_out_of_the_repr():
     }
     assert loaded.warnings[0].startswith("sudoPassword-c: no host has this name")
     assert CANARY not in repr(loaded)
-
-
-@pytest.mark.parametrize(
-    ("changes", "limit"),
-    [
-        ({}, "8,192 tokens"),
-        ({"options": {"max_num_tokens": "4096"}}, "4,096 tokens (options.max_num_tokens)"),
-        ({"serve": {"maxSeqLen": 4000}}, "4,000 tokens (serve.maxSeqLen)"),
-        ({"options": {"enable_chunked_prefill": True}}, "only by the model's context"),
-    ],
-)
-def test_the_prompt_limit_is_stated(changes, limit):
-    assert limit in read(changes).notes[0]
 
 
 @pytest.mark.parametrize(

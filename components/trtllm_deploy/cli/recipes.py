@@ -1,6 +1,5 @@
 """`trtllm-deploy recipes`"""
 
-import json
 from argparse import Namespace
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -15,7 +14,7 @@ from ..settings import Settings, catalog
 from ..settings.fields import SALVAGE, model_reference, trim
 from ..settings.gpus import GPUS, gpu_key, gpu_named
 from ..settings.secrets import secret_key
-from . import deployment, output, sizing
+from . import output, project, sizing
 
 
 @dataclass(frozen=True)
@@ -47,20 +46,13 @@ def _config(args: Namespace) -> dict[str, Any]:
     """The stack's config, which is empty outside a project or if only --gpu is given."""
     if not args.stack and (args.gpu or not Path("Pulumi.yaml").exists()):
         return {}
-    flags = [f"--stack={args.stack}"] * bool(args.stack) + ["--show-secrets"] * bool(args.fit)
     try:
-        return config_values(deployment.pulumi("config", "--json", *flags))
+        return project.Config(args.stack, reveal=bool(args.fit)).values
     except Failure as error:
         if args.stack:
             raise
         output.note(f"Going on without a stack: {str(error).splitlines()[0]}")
         return {}
-
-
-def config_values(listing: str) -> dict[str, Any]:
-    """Reads the output of `pulumi config --json`."""
-    entries = json.loads(listing).items()
-    return {key.partition(":")[2]: e.get("objectValue", e.get("value")) for key, e in entries}
 
 
 def hardware(config: Mapping[str, Any]) -> Context:
@@ -127,7 +119,7 @@ def _show(name: str, context: Context, *, as_json: bool) -> None:
         source = recipe.source and f"Source: {recipe.source}"
         about = (f"{name}, for {recipe.gpus} x {gpu}. {recipe.tested}", source, recipe.note)
         print(*(f"# {line}" for part in about for line in part.splitlines()), sep="\n")
-        keys = {f"trtllm:{key}": value for key, value in recipe.settings.items()}
+        keys = {f"{project.NAMESPACE}:{key}": value for key, value in recipe.settings.items()}
         print(yaml.safe_dump(keys, sort_keys=False))
 
 

@@ -2,21 +2,15 @@
 
 import dataclasses
 import os
-import re
-import urllib.parse
 from collections.abc import Iterator
 from typing import Any
 
-import httpx
-
+from ..node.hub import Client
 from ..node.protocol import Finding, Hub, Source, fit, gigabytes, support
 from ..node.protocol.checkpoint import Checkpoint
-from ..node.protocol.errors import Failure
 from ..settings.gpus import Gpu
 
 MOST_GPUS = 64
-MOST_PAGES = 100
-_TOKEN = "HF_TOKEN or the stack's `hfToken`"
 # A quantised copy's size against 16-bit weights, and the compute capability that it needs.
 # Scales, and the layers that stay in 16 bits, put each above its nominal 1/2 or 1/4.
 _QUANTISED = {"FP8": (0.57, 8.9), "NVFP4": (0.33, 10)}
@@ -24,45 +18,9 @@ _QUANTISED = {"FP8": (0.57, 8.9), "NVFP4": (0.33, 10)}
 
 def read(source: Source, hub: Hub) -> Checkpoint:
     """Fetches a model's file list and configs, and no weights."""
-    base = {**os.environ, **hub.env}.get("HF_ENDPOINT", "https://huggingface.co").rstrip("/")
-    revision = urllib.parse.quote(source.revision, safe="")
     token = (hub.token or os.environ.get("HF_TOKEN", "")).strip()
-    if not re.fullmatch(r"[!-~]*", token):
-        raise Failure("The hub token has a space or a character that is not ASCII. Copy it again.")
-    headers = {"Authorization": f"Bearer {token}"} if token else {}
-    try:
-        with httpx.Client(headers=headers, follow_redirects=True, timeout=20) as client:
-            files: dict[str, int] = {}
-            query = "recursive=true"
-            for _ in range(MOST_PAGES):
-                page = client.get(f"{base}/api/models/{source.model}/tree/{revision}?{query}")
-                entries = page.raise_for_status().json()
-                files |= {e["path"]: int(e["size"]) for e in entries if e["type"] == "file"}
-                if "next" not in page.links:
-                    break
-                # Only the query: a mirror may link to the real hub, and the token stays here.
-                query = urllib.parse.urlsplit(page.links["next"]["url"]).query
-            folder = f"{base}/{source.model}/resolve/{revision}"
-            return Checkpoint.read(
-                source.model, files, lambda n: client.get(f"{folder}/{n}").raise_for_status().text
-            )
-    except httpx.HTTPStatusError as error:
-        raise Failure(_refusal(source, error.response)) from None
-    except (httpx.HTTPError, httpx.InvalidURL) as error:
-        raise Failure(f"{base} cannot be reached ({error}). Check HF_ENDPOINT.") from None
-    except (ValueError, LookupError, TypeError):
-        raise Failure(f"{base} does not answer as a model hub. Check HF_ENDPOINT.") from None
-
-
-def _refusal(source: Source, reply: httpx.Response) -> str:
-    code = reply.headers.get("X-Error-Code")
-    if code == "RevisionNotFound":
-        return f"{source.model} has no revision {source.revision!r}. Correct --revision."
-    if code == "GatedRepo":
-        return f"{source.model} is gated. Accept its terms on the hub, and set {_TOKEN}."
-    if reply.status_code in (401, 403, 404):
-        return f"The hub shows no model {source.model}. Check its spelling, and {_TOKEN}."
-    return f"The hub answered {reply.status_code} for {source.model}. Try again later."
+    client = Client(Hub(token, {**os.environ, **hub.env}), token_file=None)
+    return client.checkpoint(client.files(source))
 
 
 def judge(model: Checkpoint, gpu: Gpu, count: int, memory: int, image: str) -> dict[str, Any]:
@@ -100,7 +58,7 @@ def _suggestions(model: Checkpoint, gpu: Gpu, size: fit.Fit) -> list[str]:
         return []
     lines = []
     if size.kv_tokens:
-        lines.append(f"a shorter context: `serve.maxSeqLen` of at most {size.kv_tokens:,}.")
+        lines.append(f"a shorter context: `contextLength` of at most {size.kv_tokens:,}.")
     if size.kv_tokens_windowed:
         lines.append(
             "keeping only the window in its sliding layers, with `options.kv_cache_config."
@@ -110,8 +68,7 @@ def _suggestions(model: Checkpoint, gpu: Gpu, size: fit.Fit) -> list[str]:
     if more := next((n for n in counts if enough(fit.estimate(model, n, size.memory))), None):
         what = "hosts" if gpu.unified_memory else "GPUs"
         lines.append(f"more {what}: {more} in all.")
-    dtype = str(model.config.get("dtype") or model.config.get("torch_dtype"))
-    sixteen_bits = dtype.endswith("float16") and not model.quantization
+    sixteen_bits = model.dtype.endswith("float16") and not model.quantization
     for name, (ratio, capability) in _QUANTISED.items():
         weights = round(model.weights * ratio)
         copy = dataclasses.replace(model, files={"model.safetensors": weights})

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 
 from ..node import protocol
+from ..settings import ModelEntry
+from ..settings.engine_checks import backend, block
 from . import server
 from .placement import Placed
 
@@ -32,7 +34,7 @@ def needs(placed: Placed, host: str, private_image: bool) -> protocol.Needs:
     """What one replica needs from one of its hosts."""
     entry, head = placed.entry, host == placed.hosts[0]
     serve, options = entry.serve, entry.options
-    backend = serve.flags.get("backend", options.get("backend", "pytorch"))
+    is_stock = backend(serve, options) == "pytorch"
     return protocol.Needs(
         gpus=serve.ranks // len(placed.hosts) if entry.running else 0,
         nodes=len(placed.hosts),
@@ -44,6 +46,24 @@ def needs(placed: Placed, host: str, private_image: bool) -> protocol.Needs:
         gpu_indices=placed.pinned_gpus,
         memory_share=entry.memory_share,
         tensor_parallel=1 if options.get("enable_attention_dp") else serve.tensor_parallel or 1,
-        custom_loader=backend != "pytorch" or not _LOADERS.isdisjoint([*options, *serve.flags]),
+        custom_loader=not (is_stock and _LOADERS.isdisjoint([*options, *serve.flags])),
         cache_tokens=server.own_cache_tokens(options),
+        context=_context(entry),
+        own_tokenizer=server.has_own_tokenizer(entry),
+        trusts_code=bool(serve.trust_remote_code or options.get("trust_remote_code")),
+        wants_json=server.wants_json(entry),
+    )
+
+
+def _context(entry: ModelEntry) -> protocol.Context | None:
+    if not entry.context_length:
+        return None
+    cache = block(entry.options, "kv_cache_config")
+    return protocol.Context(
+        entry.context_length,
+        stretched=entry.capabilities.stretched,
+        cached=entry.task == "generate" and "max_attention_window" not in cache,
+        stages=entry.serve.pipeline_parallel,
+        kv_dtype=server.kv_dtype(entry),
+        kv_fraction=entry.serve.kv_cache_fraction or cache.get("free_gpu_memory_fraction") or 0,
     )

@@ -4,8 +4,9 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from ..node.protocol.versions import image_version
     from .access import Gateway
-    from .engine_checks import check_engine, image_version
+    from .engine_checks import check_engine
     from .entries import Eagle3, ModelEntry, Mount
     from .fields import Findings, image_reference
     from .gpus import gpu_named

@@ -3,10 +3,13 @@
 from collections import Counter
 from collections.abc import Collection
 
+from pydantic.alias_generators import to_camel
+
 from .exposure import check_exposure
 from .fields import Findings, suggest
 from .hosts import check_fabric, check_hosts
-from .models import PER_MODEL, Settings
+from .image_checks import check_fp4
+from .models import OWN_KEYS, Settings
 from .ring_checks import check_ring
 from .secrets import PER_HOST
 from .serve import Serve
@@ -19,6 +22,9 @@ def check_settings(settings: Settings, secrets: Collection[str] = ()) -> Finding
     if settings.ring and settings.hosts:
         found += check_ring(settings.hosts, declared=True)
     found += _check_models(settings) if settings.models else _check_only_model(settings)
+    if "support" not in settings.skip_checks:
+        for prefix, entry in settings.entries.items():
+            found += check_fp4(entry, settings.gpu).under(prefix)
     return found + check_exposure(settings, secrets) + _check_logins(settings, secrets)
 
 
@@ -36,9 +42,9 @@ def _check_only_model(settings: Settings) -> Findings:
 def _check_models(settings: Settings) -> Findings:
     found = Findings(
         [
-            f"{key}: with models, each entry has its own; move it into one"
-            for key in PER_MODEL
-            if getattr(settings, key) not in ("", None, {}, Serve())
+            f"{to_camel(key)}: with models, each entry has its own; move it into one"
+            for key in OWN_KEYS
+            if getattr(settings, key) not in ("", None, {}, Serve(), "generate")
         ]
     )
     for own, (prefix, entry) in zip(settings.models, settings.entries.items(), strict=True):

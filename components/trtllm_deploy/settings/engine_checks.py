@@ -1,12 +1,11 @@
 """Checks of flags and options against what a version of TensorRT-LLM accepts."""
 
-import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from . import upstream
 from .entries import Eagle3
-from .fields import Findings, image_tag, suggest
+from .fields import Findings, suggest
 from .serve import OWNED, Serve
 
 _RETIRED = {
@@ -22,13 +21,7 @@ _RETIRED = {
     "tool_parser": "use serve.toolParser",
     "ep_size": "use serve.expertParallel",
 }
-_DRAFT_KEYS = ("decoding_type", "max_draft_len", "speculative_model", "speculative_model_dir")
-
-
-def image_version(image: str) -> str | None:
-    """The version in the tag, unless the image is someone's own and its tag may mean anything."""
-    found = re.fullmatch(r"v?(\d+\.\d+\.\d+(rc\d+)?(\.post\d+)?)", image_tag(image))
-    return found[1] if found and "tensorrt-llm" in image else None
+_DRAFT_KEYS = ("decoding_type", "max_draft_len", *upstream.DRAFT_KEYS)
 
 
 def block(options: Mapping[str, Any], name: str) -> Mapping[str, Any]:
@@ -36,13 +29,18 @@ def block(options: Mapping[str, Any], name: str) -> Mapping[str, Any]:
     return value if isinstance(value, Mapping) else {}
 
 
+def backend(serve: Serve, options: Mapping[str, Any]) -> str:
+    return str(serve.flags.get("backend") or options.get("backend") or "pytorch")
+
+
 def check_engine(
     version: str | None, serve: Serve, options: Mapping[str, Any], speculative: Eagle3 | None
 ) -> Findings:
     """An unknown name is an error where the version's list is exact, and otherwise a warning."""
+    is_pytorch = backend(serve, options) == "pytorch"
     found = Findings(
         [
-            *_misplaced(options),
+            *_misplaced(options, is_pytorch),
             *_bad_values(serve, options),
             *_speculation(serve, block(options, "speculative_config"), speculative),
         ]
@@ -51,6 +49,8 @@ def check_engine(
         return found
     names = upstream.names(version)
     for key, name, known in _names_used(names, serve, options, speculative):
+        if not is_pytorch and key.startswith("options."):
+            continue  # another backend has options of its own, which are not listed
         if name in known:
             continue
         hint = suggest(name, known)
@@ -101,11 +101,11 @@ def _names_used(
             yield key, str(choice), names[kind]
 
 
-def _misplaced(options: Mapping[str, Any]) -> Iterator[str]:
+def _misplaced(options: Mapping[str, Any], is_pytorch: bool) -> Iterator[str]:
     for key in options:
         if key in OWNED:
             yield f"options.{key}: {OWNED[key]}"
-        elif key in _RETIRED:
+        elif key in _RETIRED and is_pytorch:
             yield f"options.{key}: TensorRT-LLM has no such option any more; {_RETIRED[key]}"
 
 

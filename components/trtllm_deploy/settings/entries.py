@@ -6,6 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
+from ..node.protocol.capabilities import Capabilities
+from . import families, prompts
 from .fields import (
     AnyCase,
     Count,
@@ -15,14 +17,16 @@ from .fields import (
     Model,
     ModelName,
     Natural,
+    Number,
     Revision,
     Text,
     Word,
+    fold,
     matching,
     trim,
 )
 from .precedence import serve_wins
-from .serve import Serve
+from .serve import OFF, Serve
 from .values import Env, Options
 
 MAX_MODELS = 64
@@ -31,6 +35,28 @@ _UNITS = {"G": 2**30, "GiB": 2**30, "GB": 10**9, "M": 2**20, "MiB": 2**20, "MB":
 ServedName = Annotated[
     Text, matching(r"[A-Za-z0-9][\w./:-]{0,99}", "use up to 100 of A-Z a-z 0-9 . _ / : and -")
 ]
+
+Task = Annotated[Literal["generate", "embed"], AnyCase]
+Load = Annotated[
+    Literal["always", "onDemand"],
+    BeforeValidator(lambda typed: {"ondemand": "onDemand"}.get(fold(str(typed)), fold(str(typed)))),
+]
+
+
+def _tokens(value: object) -> object:
+    """Takes 128k and 131,072 as people write them."""
+    text = re.sub(r"(?<=\d)[,_](?=\d{3})", "", trim(str(value)).lower())
+    if found := re.fullmatch(r"(\d{1,9}) ?([km]?)", text, re.ASCII):
+        return int(found[1]) * {"": 1, "k": 2**10, "m": 2**20}[found[2]]
+    raise ValueError("write a number of tokens, such as 32768 or 32k")
+
+
+ContextLength = Annotated[int, Field(ge=64, le=2**24), BeforeValidator(_tokens)]
+CONTEXT_LENGTH = (
+    "Tokens in a prompt and its answer, such as `32768` or `32k`. Sets all that this needs, and "
+    "is checked against the model and the memory."
+)
+TASK = "`generate` serves chat and completions, and `embed` serves `/v1/embeddings`."
 
 
 def _size(value: object) -> str:
@@ -108,6 +134,8 @@ class ModelEntry(Model):
     image: Image | None = Field(default=None, description="Default: the top-level `image`.")
     revision: Revision | None = Field(default=None, description="Its branch, tag or commit.")
     speculative: Eagle3 | None = Field(default=None, description="An Eagle3 draft model.")
+    task: Task = Field(default="generate", description=TASK)
+    context_length: ContextLength | None = Field(default=None, description=CONTEXT_LENGTH)
     serve: Serve = Field(
         default_factory=Serve,
         description="Flags of `trtllm-serve`. Default `port`: one from 10000 to 19999 that "
@@ -117,17 +145,62 @@ class ModelEntry(Model):
     env: Env = Field(default={}, description="Added to the top-level `env`.")
     mounts: list[Mount] = Field(default=[], description="Added to the top-level `mounts`.")
     running: bool = Field(default=True, description="`false` frees its GPUs and keeps the rest.")
+    load: Load = Field(
+        default="always",
+        description="With `onDemand` it sleeps until a request asks for it, and needs to fit only "
+        "beside the models that always run.",
+    )
+    idle_minutes: Annotated[float, Field(gt=0, le=10**6), Number] | None = Field(
+        default=None,
+        description="Puts an on-demand model to sleep once it has been unused for this long. "
+        "Default: only when another needs its memory.",
+    )
 
     def over(self, image: str, env: Mapping[str, str], mounts: Sequence[Mount]) -> "ModelEntry":
-        """A copy with the image, variables and mounts of the stack or container as defaults."""
-        own = {mount.target for mount in self.mounts}
+        """The entry as it is served. Doing this twice changes nothing.
+
+        The image, variables and mounts of the stack or container are its defaults. The flags and
+        options get what follows from `context_length` and from the model's family.
+        """
+        own, image = {mount.target for mount in self.mounts}, self.image or image
+        serve, options, generates = self.serve, self.options, self.task == "generate"
+        if length := self.context_length:
+            serve, options = prompts.with_context(length, serve, options, can_chunk=generates)
+        if generates:
+            serve = families.with_parsers(serve, options, self.model, image)
         return self.model_copy(
             update={
-                "image": self.image or image,
+                "image": image,
                 "env": {**env, **self.env},
                 "mounts": [*(each for each in mounts if each.target not in own), *self.mounts],
-                "options": serve_wins(self.serve, self.options)[0],
+                "serve": serve,
+                "options": serve_wins(serve, options)[0],
             }
+        )
+
+    @property
+    def on_demand(self) -> bool:
+        return self.load == "onDemand"
+
+    @property
+    def capabilities(self) -> Capabilities:
+        """As far as the settings tell. The model's own context may lower the lengths."""
+        serve, options = self.serve, self.options
+        sequence = prompts.sequence_limit(serve, options)
+        if self.context_length:
+            sequence = self.context_length, "contextLength"
+        batch = None if prompts.is_chunked(serve, options) else prompts.batch_limit(serve, options)
+        prompt = min(filter(None, (sequence, batch)), default=(0, ""))
+        harmony = families.is_harmony(self.model) and self.env.get("DISABLE_HARMONY_ADAPTER") != "1"
+        reasoning = serve.reasoning_parser or options.get("reasoning_parser")
+        return Capabilities(
+            task=self.task,
+            context_length=sequence[0] if sequence else 0,
+            prompt_length=prompt[0],
+            limited_by=prompt[1],
+            tools=harmony or serve.tool_parser not in (None, OFF),
+            reasoning=harmony or reasoning not in (None, OFF),
+            stretched=self.env.get(prompts.LONG_CONTEXT, "").lower() in ("1", "true", "yes", "y"),
         )
 
     @property

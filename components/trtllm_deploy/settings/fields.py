@@ -119,15 +119,16 @@ def _listed(value: object) -> object:
     return re.split(r"[\s,]+", str(value)) if type(value) in (str, int) else value
 
 
+Number = BeforeValidator(_number)
 Listed = BeforeValidator(_listed)
 AnyCase = BeforeValidator(lambda value: fold(value) if isinstance(value, str) else value)
 Text = Annotated[str, BeforeValidator(as_text)]
 Word = Annotated[Text, matching(r"\w[\w.-]{0,62}", "use up to 63 of A-Z a-z 0-9 . _ and -")]
-Count = Annotated[int, Field(ge=1, le=LARGEST_NUMBER), BeforeValidator(_number)]
-Natural = Annotated[int, Field(ge=0, le=LARGEST_NUMBER), BeforeValidator(_number)]
-Port = Annotated[int, Field(ge=1, le=65535), BeforeValidator(_number)]
-Fraction = Annotated[float, Field(gt=0, lt=1), BeforeValidator(_number)]
-Price = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]
+Count = Annotated[int, Field(ge=1, le=LARGEST_NUMBER), Number]
+Natural = Annotated[int, Field(ge=0, le=LARGEST_NUMBER), Number]
+Port = Annotated[int, Field(ge=1, le=65535), Number]
+Fraction = Annotated[float, Field(gt=0, lt=1), Number]
+Price = Annotated[float, Field(gt=0, allow_inf_nan=False), Number]
 Folder = Annotated[str, AfterValidator(absolute_path)]
 Image = Annotated[str, AfterValidator(image_reference)]
 ModelName = Annotated[Text, AfterValidator(model_reference)]

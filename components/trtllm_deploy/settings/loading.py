@@ -16,7 +16,6 @@ from .entries import ModelEntry
 from .fields import SALVAGE, TWICE, Model, fold, nearest, trim
 from .models import Settings
 from .monitoring_options import check_webhook
-from .precedence import serve_wins
 from .secrets import SECRETS, clean_secret, secret_key
 from .serve import NAMES
 from .server_checks import notes
@@ -94,8 +93,6 @@ def load(config: Mapping[str, str], secret_keys: Collection[str], recipes: str =
             if fold(str(error["loc"][0])) not in hidden:
                 problems += _explain(error)
         settings = Settings.model_validate(data, context=SALVAGE)
-    options, overridden = serve_wins(settings.serve, settings.options)
-    settings = settings.model_copy(update={"options": options})
     found = check_settings(settings, secrets)
     found += check_webhook(settings.monitoring, has_webhook="alertWebhook" in secrets)
     # What was refused above would be reported again here, as missing.
@@ -108,14 +105,12 @@ def load(config: Mapping[str, str], secret_keys: Collection[str], recipes: str =
     if problems and recipes_used:
         problems[-1] += "\nA key that is not in the stack file was set by a recipe. Yours wins."
     refuse(problems)
-    for each in settings.models:
-        overridden += (f"{each.name}: {note}" for note in serve_wins(each.serve, each.options)[1])
     remarks = [
         f"{entry.name}: {note}" if entry.name else note
-        for entry in settings.entries.values()
+        for entry in settings.written.values()
         for note in notes(entry)
     ]
-    return Loaded(settings, secrets, found.warnings, recipes_used + remarks + overridden)
+    return Loaded(settings, secrets, found.warnings, recipes_used + remarks)
 
 
 def validated(model: type[Block], arguments: Mapping[str, Any]) -> Block:

@@ -6,10 +6,20 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from ..node.protocol import CHECKS
 from .access import Gateway, KeyLimits
-from .entries import MAX_MODELS, Eagle3, ModelEntry, Mount
+from .entries import (
+    CONTEXT_LENGTH,
+    MAX_MODELS,
+    TASK,
+    ContextLength,
+    Eagle3,
+    ModelEntry,
+    Mount,
+    Task,
+)
 from .fields import (
     AnyCase,
     Count,
+    Folder,
     Image,
     Model,
     ModelName,
@@ -27,6 +37,7 @@ from .serve import Serve
 from .values import Env, Options
 
 PER_MODEL = ("model", "revision", "speculative", "serve", "options")
+OWN_KEYS = (*PER_MODEL, "task", "context_length")
 
 
 def _check_name(name: str) -> str:
@@ -82,10 +93,12 @@ class Settings(Limits):
         default=[],
         max_length=MAX_MODELS,
         description=f"Up to {MAX_MODELS} models behind one endpoint. Each has its own `revision`, "
-        "`speculative`, `serve` and `options`.",
+        "`speculative`, `task`, `contextLength`, `serve` and `options`.",
     )
     revision: Revision | None = Field(default=None, description="`model`'s branch, tag or commit.")
     speculative: Eagle3 | None = Field(default=None, description="An Eagle3 draft model.")
+    task: Task = Field(default="generate", description=TASK)
+    context_length: ContextLength | None = Field(default=None, description=CONTEXT_LENGTH)
     serve: Serve = Field(default_factory=Serve, description="Flags of `trtllm-serve`.")
     options: Options = Field(default={}, description="TensorRT-LLM's own YAML, in its spelling.")
     env: Env = Field(default={}, description="Environment variables for every rank.")
@@ -105,6 +118,11 @@ class Settings(Limits):
         default=False,
         description="`destroy` also removes what this stack downloaded. Needs an `up` first.",
     )
+    cache_dir: Folder | None = Field(
+        default=None,
+        description="Where the weights go, as `HF_HOME`: another disk or a NAS. "
+        "Default: `~/.cache/huggingface`.",
+    )
     docker_group: bool | None = Field(
         default=None,
         description="Adds the login to the docker group. "
@@ -118,16 +136,29 @@ class Settings(Limits):
     )
 
     @property
-    def entries(self) -> dict[str, ModelEntry]:
-        """Every model, by its keys' prefix, such as "models[0].". That of `model` is empty."""
-        own = ModelEntry.model_construct(name="", **{key: getattr(self, key) for key in PER_MODEL})
+    def written(self) -> dict[str, ModelEntry]:
+        """Every model, by its keys' prefix, such as "models[0].".
+
+        The top-level `model` is short for one entry, which has no prefix and no name.
+        """
+        short = ModelEntry.model_construct(name="", **{k: getattr(self, k) for k in OWN_KEYS})
         listed = {f"models[{number}].": each for number, each in enumerate(self.models)}
+        return listed or {"": short}
+
+    @property
+    def entries(self) -> dict[str, ModelEntry]:
+        """The models as they are served, with the stack's defaults."""
         return {
             prefix: entry.over(self.image, self.env, self.mounts).model_copy(
                 update={"running": entry.running and self.running}
             )
-            for prefix, entry in (listed or {"": own}).items()
+            for prefix, entry in self.written.items()
         }
+
+    @property
+    def has_gateway(self) -> bool:
+        """One model is reached at its engine's own port, unless a key is to be asked for."""
+        return bool(self.models) or self.expose == "lan"
 
     @property
     def limits(self) -> Limits:

@@ -8,8 +8,13 @@ from typing import Any
 from . import catalog
 from .fields import fold, trim
 from .serve import NAMES
+from .values import GUIDED
 
 REMOVE = "none"  # as a user's value, drops what the recipe sets there
+# There the word stays, to turn off the default too.
+_TURNED_OFF = [
+    fold(key) for key in ("serve.toolParser", "serve.reasoningParser", f"options.{GUIDED}")
+]
 _DRAFT = "options.speculative_config"
 
 # Each group lists the places where one thing can be set. If the user sets one, the recipe's go.
@@ -133,7 +138,7 @@ def _merge(
     for name, value in recipe.items():
         key, path = typed.get(spell(str(name)), name), prefix + fold(str(name))
         mine = own.get(key)
-        if mine == REMOVE:
+        if mine == REMOVE and path not in _TURNED_OFF:
             del merged[key]
         elif path in displaced or (path == "options.cudagraphconfig" and key in own and not mine):
             continue  # a blank cuda_graph_config is how CUDA graphs are switched off

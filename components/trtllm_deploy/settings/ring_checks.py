@@ -1,12 +1,10 @@
 """What three hosts need in order to serve one model when they are cabled in a ring."""
 
 import itertools
-import math
-import re
 from collections.abc import Mapping, Sequence
 from ipaddress import IPv4Interface, IPv4Network
 
-from .engine_checks import image_version
+from ..node.protocol.versions import before, image_version
 from .fields import Findings
 from .hosts import Host
 
@@ -48,7 +46,7 @@ def check_ring_image(image: str) -> Findings:
             "image: a ring needs NCCL 2.30.7 or later, and this tag does not say which it has; "
             f"if the ranks cannot connect, use {FIRST_IMAGE} or later"
         )
-    elif _sortable(version) < _sortable(FIRST_IMAGE):
+    elif before(version, FIRST_IMAGE):
         found.errors.append(
             f"image: the NCCL in {version} cannot route over a ring, which needs 2.30.7; "
             f"use {FIRST_IMAGE} or later, or a switch"
@@ -58,11 +56,3 @@ def check_ring_image(image: str) -> Findings:
 
 def _subnets(fabric: Mapping[str, str]) -> set[IPv4Network]:
     return {IPv4Interface(each).network for each in fabric.values()}
-
-
-def _sortable(version: str) -> list[float]:
-    candidate = re.search(r"rc(\d+)", version)
-    return [
-        *map(int, re.findall(r"\d+", version)[:3]),
-        int(candidate[1]) if candidate else math.inf,
-    ]

@@ -3,11 +3,13 @@
 import re
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from . import upstream
 from .fields import Count, Fraction, Model, Port, Word
-from .values import block_of, entries, scalar
+from .values import OFF_WORDS, block_of, entries, scalar
+
+OFF = "none"  # turns off what would be there by default
 
 # Each field's flag, then the other names that the same thing has as a flag or an option.
 NAMES = {
@@ -61,6 +63,13 @@ def _flag(name: str, value: object) -> object:
     return scalar(name, value)
 
 
+def _parser(name: str) -> str | None:
+    """`auto` is our default. The engine's own needs a folder, and fails for a hub id."""
+    name = name.lower()
+    return None if name == "auto" else OFF if name in OFF_WORDS else name
+
+
+Parser = Annotated[Word, AfterValidator(_parser)]
 Flags = Annotated[
     dict[str, str | int | float | bool], block_of(lambda flags: entries(flags, _flag_name, _flag))
 ]
@@ -84,11 +93,15 @@ class Serve(Model):
         default=None, description="The share of free GPU memory for the KV cache, such as 0.3."
     )
     trust_remote_code: bool = Field(default=False, description="Runs the model's own Python code.")
-    reasoning_parser: Word | None = Field(
-        default=None, description="Separates reasoning from the answer, such as `qwen3`."
+    reasoning_parser: Parser | None = Field(
+        default=None,
+        description="Separates reasoning from the answer, such as `qwen3`. "
+        "Default: that of a known family of models. `none` turns it off.",
     )
-    tool_parser: Word | None = Field(
-        default=None, description="Turns tool calls into `tool_calls`, such as `qwen3`."
+    tool_parser: Parser | None = Field(
+        default=None,
+        description="Turns tool calls into `tool_calls`, such as `qwen3`. "
+        "Default: that of a known family of models. `none` turns it off.",
     )
     flags: Flags = Field(
         default={}, description="Any other flag and its value; `true` for one that takes none."
@@ -105,7 +118,8 @@ class Serve(Model):
 
     def arguments(self) -> list[str]:
         """Every flag but the host, the port and the options file."""
-        values = {names[0]: getattr(self, field) for field, names in NAMES.items()} | self.flags
+        own = {names[0]: getattr(self, field) for field, names in NAMES.items()}
+        values = {name: value for name, value in own.items() if value != OFF} | self.flags
         arguments = []
         for name, value in values.items():
             if value is None or value is False or (name in ("tp_size", "pp_size") and value == 1):

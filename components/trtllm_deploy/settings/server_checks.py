@@ -5,16 +5,18 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from .engine_checks import block, check_engine, image_version
+from ..node.protocol.versions import image_version
+from . import prompts
+from .engine_checks import block, check_engine
 from .entries import Eagle3, ModelEntry
-from .fields import Findings, image_tag, suggest
+from .fields import Findings, suggest
 from .gpus import GPUS, gpu_named
-from .ring_checks import check_ring_image
+from .image_checks import check_image
+from .precedence import serve_wins
 from .serve import Serve
+from .task_checks import check_task
 
-_SPARK_PAIR_TAGS = ("1.2.0rc6", "1.3.0rc5", "1.3.0rc12", "1.3.0rc13")
 _HEADS = {"qwen3-235b-a22b": 64, "gpt-oss-": 64, "llama-3.1-8b": 32, "qwen3-8b": 32}
-_SHORT_PROMPT = 2048
 
 
 def check_server(entry: ModelEntry, hosts: int, gpu: str | None) -> Findings:
@@ -23,7 +25,9 @@ def check_server(entry: ModelEntry, hosts: int, gpu: str | None) -> Findings:
     return (
         _check_model(entry.model, gpu, serve, options, entry.speculative)
         + check_engine(version, serve, options, entry.speculative)
-        + _check_container(entry, sparks=hosts * (gpu == "gb10"))
+        + check_image(entry, hosts, gpu)
+        + check_task(entry)
+        + _check_container(entry)
         + _check_share(entry)
     )
 
@@ -80,8 +84,6 @@ def _check_model(
     if gpu and not card:
         hint = suggest(gpu, (known.key for known in GPUS))
         found.warnings.append(f"gpu: {gpu} is not known{hint}, so the model is not checked for it")
-    if card and not card.fp4 and re.search(r"(?<![a-z])(nv)?fp4", name):
-        found.errors.append(f"model: FP4 needs Blackwell, not {card.key}; use an FP8 or BF16 model")
     if card and not card.fp8 and "fp8" in name:
         found.warnings.append(f"model: FP8 may not load on {card.key}; if not, use a BF16 model")
     moe = str(block(options, "moe_config").get("backend")).upper()
@@ -123,22 +125,8 @@ def _same_base(model: str, draft: str) -> bool:
     return sizes[0][0] == sizes[1][0] and family in re.sub(r"[-_]", "", draft)
 
 
-def _check_container(entry: ModelEntry, sparks: int) -> Findings:
+def _check_container(entry: ModelEntry) -> Findings:
     found = Findings()
-    tag = image_tag(entry.image or "")
-    for_ring = sparks == 3 and not check_ring_image(entry.image or "").errors
-    if tag in ("gpt-oss-dev", "spark-single-gpu-dev"):
-        found.warnings.append(
-            f"image: {tag} is an old development build; NVIDIA's Spark recipe now uses 1.3.0rc13"
-        )
-    elif sparks > 1 and tag == "1.3.0rc10":
-        found.errors.append(
-            "image: 1.3.0rc10 crashes or hangs in NCCL across Sparks; use 1.3.0rc12"
-        )
-    elif sparks > 1 and entry.image and tag not in _SPARK_PAIR_TAGS and not for_ring:
-        found.warnings.append(
-            "image: this tag is in none of NVIDIA's Spark recipes; if it hangs, use 1.3.0rc12"
-        )
     for key, chosen in (("revision", entry), ("speculative.revision", entry.speculative)):
         if chosen and chosen.revision and chosen.model.startswith("/"):
             found.errors.append(f"{key}: a folder has no revisions; remove it, or use a hub id")
@@ -158,36 +146,14 @@ def _check_container(entry: ModelEntry, sparks: int) -> Findings:
             "options.cuda_graph_config: empty or null switches CUDA graphs off; "
             "for the engine's defaults, remove the key"
         )
-    if (limit := _prompt_limit(entry)) and limit[0] < _SHORT_PROMPT:
-        found.warnings.append(
-            f"{limit[1]}: {limit[0]} tokens suit a demo; raise it before you use a chat client"
-        )
     return found
 
 
-def _prompt_limit(entry: ModelEntry) -> tuple[int, str] | None:
-    """The longest prompt and the key that decides it, or None if only the model limits it."""
-    serve, options = entry.serve, entry.options
-    limits = [
-        (serve.max_seq_len, "serve.maxSeqLen"),
-        (options.get("max_seq_len"), "options.max_seq_len"),
-    ]
-    if not (options.get("enable_chunked_prefill") or serve.flags.get("enable_chunked_prefill")):
-        if "max_num_tokens" in options:
-            limits.append((options["max_num_tokens"], "options.max_num_tokens"))
-        else:
-            limits.append((serve.max_num_tokens or 8192, "serve.maxNumTokens"))
-    return min(((tokens, key) for tokens, key in limits if isinstance(tokens, int)), default=None)
-
-
 def notes(entry: ModelEntry) -> list[str]:
-    """What is not wrong, but surprises people."""
-    limit = _prompt_limit(entry)
-    lines = [
-        f"Prompts are limited to {limit[0]:,} tokens ({limit[1]}), or the model's context if less."
-        if limit
-        else "Prompts are limited only by the model's context."
-    ]
+    """What is not wrong, but surprises people, about an entry as it was written."""
+    lines = serve_wins(entry.serve, entry.options)[1]
+    if entry.context_length:
+        lines += prompts.overruled(entry.context_length, entry.serve, entry.options)
     draft = block(entry.options, "speculative_config")
     if entry.speculative and not draft.get("allow_advanced_sampling"):
         lines.append(

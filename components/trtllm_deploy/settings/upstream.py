@@ -1,9 +1,26 @@
 """The names that trtllm-serve accepts. Only those of 1.2.1 come from the image itself."""
 
+from ..node.protocol import versions
+
 EXACT = "1.2.1"
 UNCONFIRMED = ("speculative_model_dir", "Eagle3")
 BLOCKS = ("kv_cache_config", "cuda_graph_config", "moe_config", "speculative_config")
-DASHED_FLAGS = ("no_telemetry", "generation_config", "grpc_protocol")
+DRAFT_KEYS = ("speculative_model", "speculative_model_dir")
+DASHED_FLAGS = (
+    "generation_config",
+    "grpc_protocol",
+    "input_processor_workers",
+    "media_load_workers",
+    "no_telemetry",
+)
+FIRST_EMBEDDINGS = "1.3.0rc22"
+# All that `trtllm-serve embeddings` takes, but for those that the deployment sets.
+EMBEDDING_FLAGS = frozenset(
+    """
+    log_level max_batch_size max_num_tokens max_queue_delay max_queue_size
+    metadata_server_config_file no_telemetry trust_remote_code
+    """.split()  # noqa: SIM905
+)
 SWITCHES = (
     "enable_attention_dp",
     "enable_chunked_prefill",
@@ -95,6 +112,15 @@ _ADDED_IN_1_3 = {
     "MTP": "sa_config",
     "decoding_types": "Draft_Target Eagle3 PARD SA",
 }
+# Read from the main branch. Which image first had each is not known; this one has them all.
+LATER = "1.3.0rc26"
+_ADDED_LATER = {
+    "flags": """
+        input_processor_workers max_queue_delay max_queue_size media_load_workers no_telemetry
+    """,
+    "reasoning_parsers": "gemma4 minimax_m2 qwen3_5",
+    "tool_parsers": "gemma4 glm4 glm47 minimax_m2",
+}
 _GONE_IN_1_3 = {
     "options": "enable_sleep fail_fast_on_attention_window_too_large",
     "decoding_types": "DraftTarget",
@@ -105,6 +131,7 @@ NEWER = {
     kind: older.union(_ADDED_IN_1_3.get(kind, "").split()) - {*_GONE_IN_1_3.get(kind, "").split()}
     for kind, older in OLDER.items()
 }
+LATEST = {kind: newer.union(_ADDED_LATER.get(kind, "").split()) for kind, newer in NEWER.items()}
 VALUE_FLAGS = NEWER["flags"] - set(SWITCHES)
 OPTION_NAMES = frozenset().union(
     *(OLDER[kind] | NEWER[kind] for kind in ("options", *BLOCKS, "Eagle", "NGram", "MTP"))
@@ -113,4 +140,6 @@ OPTION_NAMES = frozenset().union(
 
 def names(version: str) -> dict[str, frozenset[str]]:
     """The nearest list there is for a version."""
+    if versions.since(version, LATER):
+        return LATEST
     return OLDER if version.startswith(("0.", "1.0.", "1.1.", "1.2.")) else NEWER

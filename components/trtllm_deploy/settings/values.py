@@ -18,6 +18,8 @@ _TEXT_KEY = re.compile(
 _SWITCH_KEY = re.compile(r"(enable|disable|use|allow|is|return|print|skip|trust)_.*|.*_one_model")
 _TRUTH = {"true": True, "false": False}
 _SWITCHED = {**_TRUTH, "yes": True, "on": True, "1": True, "no": False, "off": False, "0": False}
+OFF_WORDS = ("none", "off", "false", "no")
+GUIDED = "guided_decoding_backend"
 _OWNED_ENV = ("HF_HUB_OFFLINE", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE")
 _TOKEN_ENV = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HUGGINGFACE_TOKEN")
 _SPELLINGS = {fold(name): name for name in upstream.OPTION_NAMES}
@@ -95,6 +97,8 @@ def _option(key: str, value: object) -> object:
         return clean_options(value) if key in upstream.BLOCKS else entries(value, str, _option)
     if isinstance(value, list | tuple):
         return [_option(key, item) for item in value]
+    if key == GUIDED and trim(str(value)).lower() in ("", *OFF_WORDS):
+        return None
     if value is None or value in ("null", "~") or (value == "" and key in upstream.BLOCKS):
         return None
     if not isinstance(value, str | int | float):
@@ -109,13 +113,13 @@ def _spelling(key: str) -> str:
 def clean_options(options: Mapping[str, object]) -> dict[str, Any]:
     """The engine's options with their types restored, and without blank values.
 
-    A null cuda_graph_config stays: it is how CUDA graphs are switched off.
+    A null stays where it switches off CUDA graphs, or JSON output.
     """
     check_size("options", options)
     return {
         key: value
         for key, value in entries(options, _spelling, _option).items()
-        if value not in (None, "", {}) or key == "cuda_graph_config"
+        if value not in (None, "", {}) or key in ("cuda_graph_config", GUIDED)
     }
 
 

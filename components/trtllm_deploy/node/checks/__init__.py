@@ -5,11 +5,11 @@
 
 import time
 from dataclasses import replace
-from pathlib import Path
 
 from .. import protocol
 from ..artifacts import cache, holds
 from ..protocol import fit
+from ..protocol.checkpoint import Checkpoint
 from ..protocol.errors import Failure
 from . import conflicts, hardware, measure, storage
 
@@ -42,10 +42,8 @@ def _wanted(request: protocol.Preflight) -> set[holds.Key]:
 
 def size_cache(request: protocol.CacheSize) -> dict[str, int]:
     """Sizes the KV cache of a downloaded model that shares its GPUs."""
-    models = [
-        measure.on_disk(w.model, cache.snapshot(w.model, w.commit) if w.commit else Path(w.model))
-        for w in filter(None, (request.model, request.draft))
-    ]
+    downloaded = filter(None, (request.model, request.draft))
+    models = [Checkpoint.on_disk(each.model, cache.folder_of(each)) for each in downloaded]
     ranks, stages = request.tensor_parallel * request.pipeline_parallel, request.pipeline_parallel
     split = 1 if request.attention_dp else request.tensor_parallel
     share, dtype, given = request.memory_share, request.kv_dtype, request.cache_tokens

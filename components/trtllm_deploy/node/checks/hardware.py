@@ -5,7 +5,9 @@ from collections.abc import Iterator
 
 from ..host.machine import Gpu
 from ..protocol import NAMES, SHAREABLE, Finding, Needs, Preflight, fit, gigabytes
+from ..protocol.checkpoint import Checkpoint
 from ..protocol.errors import Failure
+from . import context
 from .conflicts import describe
 from .measurements import Host
 
@@ -52,6 +54,9 @@ def _memory(request: Preflight, host: Host, index: int, gpu: Gpu) -> Iterator[Fi
     if any(faults):
         yield from (Finding("fit", fault) for fault in faults if fault)
         return
+    for needs in groups[0]:
+        if short := context.beyond_the_memory(needs, _checkpoints(needs, host), total):
+            yield short
     named = [(describe(p, host), size) for uuid, size, p in host.gpu_processes if uuid == gpu.uuid]
     others = [(name, size) for name, size in named if name]
     free = total - sum(size for _, size in others)
@@ -67,13 +72,17 @@ def _memory(request: Preflight, host: Host, index: int, gpu: Gpu) -> Iterator[Fi
         yield Finding("memory", text, blocks=False)
 
 
+def _checkpoints(needs: Needs, host: Host) -> list[Checkpoint]:
+    return [host.models[each].checkpoint for each in needs.models if each in host.models]
+
+
 def _needed(needs: Needs, host: Host) -> int:
-    weights = sum(host.models[s].checkpoint.weights for s in needs.models if s in host.models)
+    weights = sum(each.weights for each in _checkpoints(needs, host))
     return fit.needed(weights, needs.nodes * len(needs.indices))
 
 
 def _too_large(needs: Needs, host: Host, total: int) -> str | None:
-    models = [host.models[s].checkpoint for s in needs.models if s in host.models]
+    models = _checkpoints(needs, host)
     if (needed := _needed(needs, host)) > total:
         return (
             f"{models[0].name} needs {gigabytes(needed)} on each GPU for its weights and room to "

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from .. import protocol
-from ..artifacts import cache, hub
+from ..artifacts import cache, hub, registry
 from ..diagnosis import signatures
 from ..host import docker, ledger, machine, system, systemd
 from ..protocol import Finding
@@ -149,21 +149,15 @@ def _model(source: protocol.Source, request: protocol.Preflight) -> Model | None
         folder = Path(source.model)
         if not folder.is_dir():
             raise Failure(f"The folder {folder} does not exist. Put the model there on every host.")
-        return Model(on_disk(source.model, folder), gaps=cache.folder_gaps(folder))
+        return Model(Checkpoint.on_disk(source.model, folder), gaps=cache.folder_gaps(folder))
     known = cache.known(source)
     if known and not cache.missing(known):
-        return Model(on_disk(source.model, cache.snapshot(known.model, known.commit)))
+        return Model(Checkpoint.on_disk(source.model, cache.snapshot(known.model, known.commit)))
     if "model" in request.needs.skip:
         return None
     client = hub.client(request.hub)
     listed = client.files(replace(source, revision=known.commit) if known else source)
-    checkpoint = Checkpoint.read(source.model, listed.files, partial(client.read, listed))
-    return Model(checkpoint, cache.lacking(hub.wanted(listed)))
-
-
-def on_disk(name: str, folder: Path) -> Checkpoint:
-    files = {each.name: each.stat().st_size for each in folder.iterdir() if each.is_file()}
-    return Checkpoint.read(name, files, lambda file: system.read(folder / file))
+    return Model(client.checkpoint(listed), cache.lacking(hub.wanted(listed)))
 
 
 def _image(name: str, private: bool) -> int:
@@ -173,15 +167,18 @@ def _image(name: str, private: bool) -> int:
     if local.returncode and private:
         return 0
     sizes = _registry_sizes(name) if local.returncode else {local.stdout.strip(): 0}
+    if sizes is None:
+        return 0
     if (ours := docker.architecture()) not in sizes:
         built = ", ".join(sorted(sizes.keys() - {"unknown"}))
         raise Failure(f"{name} is built for {built}, and this host is {ours}. Change `image`.")
     return UNPACKED * sizes[ours]
 
 
-def _registry_sizes(name: str) -> dict[str, int]:
+def _registry_sizes(name: str) -> dict[str, int] | None:
+    """By architecture, or None if the registry is not to be asked."""
     try:
-        return {cpu: sum(each.layers.values()) for cpu, each in docker.manifests(name).items()}
+        manifests = registry.manifests(name)
     except Failure as error:
         found = signatures.match(str(error))
         # For a plain-HTTP registry, which has a port, Docker's client calls every image unknown.
@@ -189,3 +186,6 @@ def _registry_sizes(name: str) -> dict[str, int]:
         if found and found.id in ("image-unknown", "registry-refuses") and not has_port:
             raise Failure(f"{name} cannot be pulled. {found.cause} {found.remedy}") from None
         raise Absent(f"The registry could not be asked about {name}: {str(error)[-200:]}") from None
+    if manifests is None:
+        return None
+    return {cpu: sum(each.layers.values()) for cpu, each in manifests.items()}

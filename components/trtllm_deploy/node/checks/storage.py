@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from ..protocol import Finding, Needs, Preflight, fit, gigabytes, support
+from . import context, offline
 from .measurements import Host
 
 
@@ -41,7 +42,12 @@ def _models(needs: Needs, host: Host, *, checks_support: bool) -> Iterator[Findi
             lacks = f"The folder {model.name} lacks {', '.join(found.gaps[:3])}."
             yield Finding("model", f"{lacks} Put the whole model there on every host.")
         elif judged and (needs.head or found.gaps):
-            yield from support.findings(model, needs.image, capability, draft=position > 0)
+            lacking = list(support.findings(model, needs.image, capability, draft=position > 0))
+            yield from lacking
+            if not any(each.blocks for each in lacking):
+                yield from offline.judge(model, needs, draft=position > 0)
+        if needs.head and position == 0 and (too_long := context.beyond_the_model(needs, model)):
+            yield too_long
         ranks = needs.tensor_parallel or needs.nodes * max(1, needs.gpus)
         if needs.head and position == 0 and not fit.heads_divide(model, ranks):
             yield Finding(

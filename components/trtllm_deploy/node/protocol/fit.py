@@ -24,6 +24,11 @@ def needed(weights: int, ranks: int) -> int:
     return round(weights / ranks * HEADROOM)
 
 
+def left(weights: int, ranks: int, memory: int) -> int:
+    """What each rank has free for the KV cache."""
+    return max(0, memory - needed(weights, ranks) - RESERVE)
+
+
 def heads_divide(model: Checkpoint, ranks: int) -> bool:
     """Tensor parallelism gives each rank an equal number of attention heads."""
     return model.number("num_attention_heads") % ranks == 0
@@ -47,9 +52,13 @@ def kv_bytes_per_token(
     else:  # keys and values; with more ranks than KV heads, each rank copies one
         kv_heads = math.ceil((number("num_key_value_heads") or heads) / ranks)
         values = 2 * kv_heads * (number("head_dim") or number("hidden_size") // heads)
+    layers = math.ceil(number("num_hidden_layers") / stages)
+    return round(layers * values * kv_value_bytes(model, dtype)) or None
+
+
+def kv_value_bytes(model: Checkpoint, dtype: str) -> float:
     sizes = {"FP8": 1, "NVFP4": 9 / 16}  # NVFP4 adds a byte of scale to every 16 values
-    size = sizes.get(dtype.upper()) or sizes.get(str(model.modelopt.get("kv_cache_quant_algo")), 2)
-    return round(math.ceil(number("num_hidden_layers") / stages) * values * size) or None
+    return sizes.get(dtype.upper()) or sizes.get(str(model.modelopt.get("kv_cache_quant_algo")), 2)
 
 
 def share_tokens(
@@ -105,9 +114,14 @@ def estimate(model: Checkpoint, gpus: int, memory: int) -> Fit:
     need, per_token = needed(model.weights, gpus), kv_bytes_per_token(model, gpus)
     if not per_token:
         return Fit(gpus, memory, need, None, None, None)
-    tokens, windowed = int(max(0, memory - need - RESERVE) * KV_FRACTION / per_token), None
+    tokens = int(left(model.weights, gpus, memory) * KV_FRACTION / per_token)
+    return Fit(gpus, memory, need, per_token, tokens, windowed(model, tokens))
+
+
+def windowed(model: Checkpoint, tokens: int) -> int | None:
+    """The longest sequence in a cache of `tokens`, if sliding layers keep only their window."""
     layers, window = model.number("num_hidden_layers"), model.number("sliding_window")
     sliding = str(model.decoder.get("layer_types")).count("sliding_attention")
     if 0 < sliding < layers and 0 < window < tokens:
-        windowed = (tokens * layers - window * sliding) // (layers - sliding)
-    return Fit(gpus, memory, need, per_token, tokens, windowed)
+        return (tokens * layers - window * sliding) // (layers - sliding)
+    return None

@@ -12,6 +12,18 @@ SHAREABLE = 0.9  # of a GPU's memory; the rest is for the driver or, on a GB10, 
 
 
 @dataclass(frozen=True)
+class Context:
+    """The user's `contextLength`, and what decides whether the KV cache can hold it."""
+
+    length: int
+    stretched: bool = False  # the engine is told to go past the model's own context
+    cached: bool = True  # False if there is no KV cache, or the user shapes it by hand
+    stages: int = 1  # of the pipeline
+    kv_dtype: str = ""
+    kv_fraction: float = 0  # of the free memory; 0 for the engine's default
+
+
+@dataclass(frozen=True)
 class Needs:
     """What one server needs from a host. Whatever is left out is not checked."""
 
@@ -30,6 +42,10 @@ class Needs:
     tensor_parallel: int = 0  # the ranks that share the attention heads; 0 if unknown
     custom_loader: bool = False  # not the stock PyTorch backend, so the format is not checked
     cache_tokens: int = 0  # the user's own limit on the KV cache
+    context: Context | None = None
+    own_tokenizer: bool = False  # the settings name one, or do without
+    trusts_code: bool = False  # the model's own Python code may run
+    wants_json: bool = False  # guided decoding is on by default, and not by the user's choice
 
     @property
     def indices(self) -> list[int]:

@@ -7,6 +7,7 @@ custom image may support more, so for those most findings are only warnings.
 import re
 from collections.abc import Iterator
 
+from . import versions
 from .checkpoint import Checkpoint
 from .requirements import Finding
 
@@ -24,8 +25,28 @@ _NAMES = """
     Qwen3VLMoeForConditionalGeneration SeedOssForCausalLM Starcoder2ForCausalLM
 """
 ARCHITECTURES = frozenset(_NAMES.split())
-_UP_TO_RC3 = re.compile(r"tensorrt-llm/release:(1\.[012]\.\d|1\.3\.0rc[0-3]\b)")
+FIRST_UNREAD = "1.3.0rc4"  # from here on, an image may have what these rules lack
+_GUIDES_ALL = "1.3.0rc22"  # before it, most multimodal models crash with guided decoding
 _ORIGINAL = "Set `model` to the original weights, or to an FP8 or NVFP4 copy by Model Optimizer."
+FP4_ON_HOPPER = (
+    "Use an FP8 or BF16 `model`, or a recent `image` with `options.moe_config.backend: MARLIN` "
+    "and `options.nvfp4_gemm_config.allowed_backends: [marlin]`."
+)
+
+
+def is_known(image: str) -> bool:
+    """Whether these rules say all that the image can do."""
+    return versions.before(versions.image_version(image), FIRST_UNREAD)
+
+
+def unguided(model: Checkpoint, image: str) -> str | None:
+    """Why the engine would not start with guided decoding, which JSON output needs."""
+    if not any(name == "tokenizer.json" or "tiktoken" in name for name in model.files):
+        return "it has no tokenizer.json"
+    wrapped = model.is_multimodal and not model.architecture.startswith("Llama4")
+    if wrapped and not versions.since(versions.image_version(image), _GUIDES_ALL):
+        return f"a multimodal model needs the image {_GUIDES_ALL} or later for that"
+    return None
 
 
 def file_format(model: Checkpoint) -> Finding | None:
@@ -55,7 +76,7 @@ def findings(
     if wrong := file_format(model):
         yield wrong
         return
-    name, kind, sure = model.name, model.quantization, bool(_UP_TO_RC3.search(image))
+    name, kind, sure = model.name, model.quantization, is_known(image)
     lacks = f"{image or 'the image'} {'does not' if sure else 'is not known to'} support"
     if not model.architecture:
         text = f"The config.json of {name} names no architecture, so the server may not load it."
@@ -67,7 +88,7 @@ def findings(
         yield Finding("support", f"{name} is quantised as {kind}, which {lacks}. {_ORIGINAL}", sure)
     elif "NVFP4" in kind and 0 < capability < 10:
         text = f"{name} has NVFP4 weights, which {lacks} on a GPU older than Blackwell."
-        yield Finding("support", f"{text} Use an FP8 or BF16 `model`.", sure)
+        yield Finding("support", f"{text} {FP4_ON_HOPPER}", sure)
     elif capability and _beyond_the_gpu(kind, capability):
         text = f"NVIDIA does not list {kind}, the format of {name}, for this GPU."
         yield Finding("support", f"{text} If it fails to load, use a BF16 `model`.", blocks=False)
