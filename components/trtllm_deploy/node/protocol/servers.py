@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from .capabilities import Capabilities
 from .sources import Weights
 
 SINGLE = "trtllm-openai"
@@ -66,6 +67,9 @@ class Server:
     command: list[str]
     options: str
     env: dict[str, str]
+    capabilities: Capabilities = field(default=Capabilities(), compare=False)
+    step_tokens: int = 0  # the most tokens in one iteration
+    working_gpus: int = 1  # how many GPUs work at once
 
 
 @dataclass(frozen=True)
@@ -115,3 +119,4 @@ class Vitals:
     available: int
     total: int
     kernel: list[str] = field(default_factory=list)
+    gpu_percent: list[float] = field(default_factory=list)

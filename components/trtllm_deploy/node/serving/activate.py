@@ -14,7 +14,7 @@ from ..diagnosis.messages import describe
 from ..host import jobs, ledger, system, systemd
 from ..protocol import Slot, paths
 from ..protocol.errors import Failure
-from . import releases, sharing, stage
+from . import guidance, releases, sharing, stage
 from .gateway.change import making_way
 
 WAIT_SECONDS = 120  # for peers, memory and the port. `startSeconds` limits the load
@@ -58,7 +58,7 @@ def _release(slot: Slot, on: protocol.Container, request: protocol.Activate) -> 
 
     An engine keeps it until its next change, so that removing monitoring restarts nothing.
     """
-    server = request.server
+    server = guidance.allowed(request.server, on.model)
     options = f"{server.options}{protocol.ENGINE_METRICS}\n"
     measured = protocol.Release(on.id, dataclasses.replace(server, options=options))
     wanted = request.engine_metrics or system.read(slot.current) == protocol.digest(measured)
