@@ -19,7 +19,7 @@ HOSTS = [{"name": "a", "host": {"address": "127.0.0.1"}, "jump": None}]
 @pytest.fixture(scope="module")
 def host(tmp_path_factory):
     host = Loopback(tmp_path_factory.mktemp("host"))
-    with host.serving(TINYLLAMA):
+    with host.serving(TINYLLAMA, options={"guided_decoding_backend": "xgrammar"}):
         yield host
 
 
@@ -35,7 +35,7 @@ def test_prints_each_result_and_exits_with_3_after_a_failure(host, capsys):
     host.clear("garbage")
     out = capsys.readouterr().out
     assert status == 3 and out.startswith(f"{TINYLLAMA}\n  FAIL  chat           Asked for")
-    assert "Nonsense points to" in out and out.endswith("2 passed, 1 failed, 4 skipped\n")
+    assert "Nonsense points to" in out and out.endswith("3 passed, 1 failed, 3 skipped\n")
 
 
 def test_a_gateway_that_passes_everything_on_is_found_without_calling_a_control_route(host):

@@ -7,11 +7,12 @@ import sys
 from collections.abc import Sequence
 
 from ..node.protocol.errors import Failure
-from . import arguments
+from . import arguments, output
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = arguments.parser().parse_args(argv)
+    args = arguments.parse(sys.argv[1:] if argv is None else list(argv))
+    output.stack = args.stack or ""
     for number in (signal.SIGTERM, signal.SIGHUP):  # like Ctrl-C: close tunnels, end a tuning run
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)
@@ -23,5 +24,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (Failure, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        output.note(f"error: {error}")
         return 1

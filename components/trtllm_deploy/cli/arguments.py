@@ -45,6 +45,7 @@ def parser() -> ArgumentParser:
         ("logs", "print the server's log, with every rank in it", (_stack, _model, _logs)),
         ("tunnel", "forward a local port to the endpoint until Ctrl-C", (_stack, _json, _tunnel)),
         ("chat", "stream an answer, with reasoning on stderr", (_stack, _json, _url, _chat)),
+        ("launch", "start a coding agent on a model", (_stack, _json, _url, _launch)),
         ("harmony", "talk to gpt-oss in raw harmony", (_stack, _json, _url, _harmony)),
         ("bench", "measure time to first token and tokens/s", (_stack, _json, _url, _bench)),
         ("tune", "restart with each value of a setting, and compare", (_stack, _json, _tune)),
@@ -61,6 +62,15 @@ def parser() -> ArgumentParser:
         for add in groups:
             add(command)
     return root
+
+
+def parse(argv: list[str]) -> argparse.Namespace:
+    """What follows `--` belongs to the client that `launch` starts, flags included."""
+    end = [*argv, "--"].index("--")
+    if "launch" in argv[:end] and (args := parser().parse_args(argv[:end])).command == "launch":
+        args.arguments = argv[end + 1 :]
+        return args
+    return parser().parse_args(argv)
 
 
 def _count(text: str) -> int:
@@ -162,6 +172,14 @@ def _chat(command: ArgumentParser) -> None:
     add("message", nargs="*", help="what to ask (default: stdin; in a terminal, a conversation)")
     add("--system", metavar="TEXT", help="a system message")
     _sampling(command)
+
+
+def _launch(command: ArgumentParser) -> None:
+    add = command.add_argument
+    add("client", choices=("claude", "codex", "opencode"), help="its own arguments follow --")
+    about = "the Pulumi project (default: this folder, or else the one that `setup` last ran in)"
+    add("--project", type=Path, metavar="FOLDER", help=about)
+    add("--print", action="store_true", help="print its settings as a shell script; start nothing")
 
 
 def _harmony(command: ArgumentParser) -> None:

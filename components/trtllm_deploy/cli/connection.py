@@ -25,7 +25,7 @@ def connect(
 ) -> Iterator[tuple[httpx.Client, str]]:
     """A client, and the model to ask it for."""
     if args.url:
-        with _at_url(args) as client:
+        with at_url(args) as client:
             listed = [args.model] if args.model else openai_api.models(client)
             if not listed:
                 raise Failure(f"{args.url} lists no model. Name one with --model.")
@@ -39,9 +39,13 @@ def connect(
             yield client, model
 
 
+def is_loopback(deployment: Deployment) -> bool:
+    return httpx.URL(deployment.endpoint).host in LOOPBACK
+
+
 def is_private(deployment: Deployment) -> bool:
     """Whether only SSH leads to the endpoint. Past a jump, its address may be another machine's."""
-    return httpx.URL(deployment.endpoint).host in LOOPBACK or bool(deployment.hosts[0]["jump"])
+    return is_loopback(deployment) or bool(deployment.hosts[0]["jump"])
 
 
 def needs_tunnel(deployment: Deployment) -> bool:
@@ -113,12 +117,15 @@ def key_from_environment() -> str:
     return key
 
 
-def _at_url(args: Namespace) -> httpx.Client:
+def certificate(args: Namespace) -> str | None:
+    return str(args.ca_certificate.read_text("ascii", "ignore")) if args.ca_certificate else None
+
+
+def at_url(args: Namespace) -> httpx.Client:
     key = key_from_environment()
-    certificate = args.ca_certificate and args.ca_certificate.read_text("ascii", "ignore")
     try:
         if httpx.URL(args.url).scheme in ("http", "https"):
-            return openai_api.connect(args.url, key, certificate)
+            return openai_api.connect(args.url, key, certificate(args))
     except httpx.InvalidURL:
         pass
     except ssl.SSLError:

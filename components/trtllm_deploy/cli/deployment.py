@@ -7,6 +7,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 from urllib.parse import urlsplit
 
+from ..node import protocol
+from ..node.protocol.capabilities import Capabilities
 from ..node.protocol.errors import Failure
 from ..settings.secrets import DEFAULT_LABEL, api_keys, clean_secret
 from ..ssh import openssh, remote_node
@@ -28,6 +30,7 @@ class Replica:
     port: int  # the engine's, on the head's loopback: a tunnel to it needs no API key
     aliases: list[str] = field(default_factory=list)
     running: bool = True
+    capabilities: Capabilities = field(default_factory=Capabilities)
 
     @property
     def paused(self) -> str:
@@ -44,6 +47,7 @@ class Deployment:
     rented: Json = field(default_factory=dict)
     prometheus: str = ""  # its URL on the first host's loopback
     ca_certificate: str | None = None
+    agents: bool = False  # the gateway serves the APIs of coding agents
     keys: dict[str, str] = field(default_factory=dict, repr=False)  # by label, the freest first
 
     @classmethod
@@ -65,7 +69,7 @@ class Deployment:
             for name, model in outputs["models"].items()
             for place in model["replicas"]
         ]
-        replicas.sort(key=lambda each: (not each.running, each.name != outputs["model"]))
+        replicas.sort(key=lambda each: _rank(each, outputs["model"]))
         return cls(
             outputs["endpoint"],
             replicas,
@@ -74,6 +78,7 @@ class Deployment:
             outputs.get("rented", {}),
             outputs.get("prometheus", ""),
             outputs.get("caCertificate"),
+            outputs.get("agents", False),
         )
 
     @property
@@ -130,7 +135,13 @@ def _replica(name: str, model: Json, place: Json) -> Replica:
         int(place["port"]),
         model["aliases"],
         model["running"],
+        protocol.decode(Capabilities, model.get("capabilities", {})),
     )
+
+
+def _rank(replica: Replica, first: str) -> tuple[bool, ...]:
+    """The default model is the first that runs and can chat."""
+    return not replica.running, replica.capabilities.task != "generate", replica.name != first
 
 
 def credentials_of(config: Config) -> Credentials:

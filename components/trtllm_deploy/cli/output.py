@@ -4,9 +4,17 @@ import json
 import sys
 from collections.abc import Sequence
 
+from ..node.protocol.errors import pasteable
+
+stack = ""  # the one that the user named, which the commands in our messages must name too
+
+
+def say(text: str) -> None:
+    print(pasteable(text, stack), flush=True)
+
 
 def note(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+    print(pasteable(text, stack), file=sys.stderr, flush=True)
 
 
 def confirm(question: str) -> bool:
@@ -22,6 +30,7 @@ def print_json(value: object) -> None:
 
 
 def print_table(*rows: Sequence[str]) -> None:
+    rows = tuple([pasteable(cell, stack) for cell in row] for row in rows)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(map(str.ljust, row, widths)).rstrip())

@@ -12,6 +12,7 @@ from ..vendors import pulumi_cli
 
 # The prefix of the keys in the manual and the examples. It works in a project of any name.
 NAMESPACE = "trtllm"
+VARIABLE = "TRTLLM_PROJECT"  # the folder that `setup` last ran in, for `launch`
 
 
 def pulumi(*arguments: str, stack: str | None = None, stdin: str = "", failure: str = "") -> str:

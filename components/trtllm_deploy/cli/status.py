@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 
+from ..node.protocol.capabilities import Capabilities
 from ..node.protocol.errors import Failure
 from ..ssh import openssh, remote_node
 from ..vendors import cost
@@ -86,8 +87,11 @@ def _generation(session: openssh.Session, replica: Replica) -> Json:
         return _not_generating(replica.paused)
     try:
         with connection.engine(session, replica) as client:
-            started = time.monotonic()
-            steps = openai_api.probe(client, replica.model, _PROBE_SECONDS).tokens_per_step
+            started, steps = time.monotonic(), None
+            if replica.capabilities.task == "embed":
+                openai_api.embed(client, replica.model, [openai_api.PROMPT], _PROBE_SECONDS)
+            else:
+                steps = openai_api.probe(client, replica.model, _PROBE_SECONDS).tokens_per_step
             seconds = time.monotonic() - started
     except Failure as error:
         return _not_generating(str(error).removesuffix(openai_api.ASK_STATUS).strip())
@@ -104,21 +108,21 @@ def show(report: Json) -> None:
     if replicas[0]["slot"]:
         output.print_table(("Endpoint", report["endpoint"]), *_costs(report))
         print()
-        headings = ("model", "hosts", "phase", "restarts", "generating")
+        headings = ("model", "hosts", "phase", "restarts", "context", "generating")
         output.print_table(headings, *map(_replica_row, replicas))
     else:
         about = [("Model", report["model"]), ("Endpoint", report["endpoint"])]
         output.print_table(*about, *_facts(replicas[0]).items(), *_costs(report))
     print()
-    headings = ("node", "unit", "container", "GPU", "memory available")
-    output.print_table(headings, *map(_node_row, report["nodes"]))
+    columns = ("node", "unit", "container", "GPU", "memory available")
+    output.print_table(columns, *map(_node_row, report["nodes"]))
     for node in report["nodes"]:
         for problem in node["problems"]:
-            print(f"\n{node['name']}: {problem}")
+            output.say(f"\n{node['name']}: {problem}")
     for replica in replicas:
         who = f"{replica['slot']} on {replica['hosts'][0]}: " if replica["slot"] else ""
         for remark in _remarks(replica):
-            print(f"\n{who}{remark}")
+            output.say(f"\n{who}{remark}")
 
 
 def _costs(report: Json) -> list[tuple[str, str]]:
@@ -130,6 +134,7 @@ def _facts(replica: Json) -> dict[str, str]:
     if supervisor:
         facts["Phase"] = ": ".join(filter(None, (supervisor["phase"], supervisor["detail"])))
         facts["Restarts"] = str(supervisor["restarts"])
+    facts["Context"] = Capabilities(**replica["capabilities"]).summary
     if not generation["ok"]:
         facts["Generating"] = f"no. {generation['error']}"
     else:
@@ -148,9 +153,9 @@ def _remarks(replica: Json) -> Iterator[str]:
 
 
 def _replica_row(replica: Json) -> tuple[str, ...]:
-    facts = _facts(replica)
+    facts, tokens = _facts(replica), replica["capabilities"]["prompt_length"]
     generating = facts["Generating"] + (f"; drafts {facts['Drafts']}" if "Drafts" in facts else "")
-    cells = (facts.get("Phase", "-"), facts.get("Restarts", "-"))
+    cells = (facts.get("Phase", "-"), facts.get("Restarts", "-"), f"{tokens:,}" if tokens else "-")
     shown = generating if replica["running"] else "no: paused by `running: false`"
     return replica["name"], "+".join(replica["hosts"]), *cells, shown
 

@@ -1,6 +1,8 @@
 """The checks of `trtllm-deploy selftest` that send requests to one model."""
 
 import json
+import math
+import operator
 import re
 import secrets
 from collections.abc import Callable, Iterator
@@ -16,7 +18,7 @@ from .openai_api import Json
 FIRST_SECONDS = 30  # for the first request, which asks for one token
 SECONDS = 180  # for each later one
 ANSWER_TOKENS = 1500  # leaves room for reasoning
-LONG_PROMPT, SHORTEST_LIMIT = 6000, 1000  # tokens
+LONG_PROMPT, SHORTEST_LIMIT = 16_000, 1000  # tokens
 USEFUL_DRAFTS = 1.1  # tokens per step; even a draft of another model guesses a few right
 READ_LOG = "Read the engine's error with `trtllm-deploy logs`."
 
@@ -24,13 +26,11 @@ _QUESTION = "What is the capital of France?"
 _TO_CONTINUE = (
     "The capital of Italy is Rome. The capital of Spain is Madrid. The capital of France is"
 )
-_LIMIT = re.compile(r"(max_num_tokens|max_seq_len) \((\d+)\)")
-_RAISE_LIMIT = {
-    "max_num_tokens": "To take longer prompts, set `options.enable_chunked_prefill: true`.",
-    "max_seq_len": "If the model allows more, raise `serve.maxSeqLen`, or give the KV cache more "
-    "memory with `serve.kvCacheFraction` or `gpuMemory`.",
-}
-_MARKERS = re.compile(r"</?think>|<\|channel\|>")
+# How the engine refuses a long prompt, and how a gateway with `agents` does.
+_LIMIT = re.compile(r"(?:(?:max_num_tokens|max_seq_len) \(|maximum context length is )(\d+)")
+_RAISE_LIMIT = "For longer prompts, set `contextLength`."
+_REASONING_MARKS = re.compile(r"</?think>|<\|channel\|>")
+_CALL_MARKS = re.compile(r"<\|?(\w+:)?tool_call|<function=|\[TOOL_CALLS\]")
 _WEATHER = {
     "name": "get_weather",
     "description": "Gives the weather in a city now.",
@@ -51,12 +51,14 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Features:
-    """What the engine was started with. If a feature is off, its check is skipped, not failed."""
+    """What the engine was started with. A check is skipped if its feature is off and unmissed."""
 
     tool_parser: bool = False
     reasoning_parser: bool = False
     guided_decoding: bool = False
     speculation: bool = False
+    prompt_length: int = 0  # in tokens, if it is known
+    embeds: bool = False
 
 
 @dataclass
@@ -79,6 +81,9 @@ class _Model:
 def run(client: httpx.Client, name: str, features: Features) -> Iterator[tuple[str, Outcome]]:
     """Yields each check's name and outcome. If the model does not answer, there is only one."""
     model = _Model(client, name, features)
+    if features.embeds:
+        yield "embeddings", _embeddings(client, name)
+        return
     try:
         model.chats = openai_api.can_chat(client, name, FIRST_SECONDS)
     except Failure as error:
@@ -125,21 +130,24 @@ def _streaming(model: _Model) -> Outcome:
 
 
 def _long_prompt(model: _Model) -> Outcome:
-    """Finds the engine's limit from its refusals, and sends a prompt close to it."""
-    words, limit, remedy = LONG_PROMPT, "", ""
+    """Sends a prompt close to the model's limit. If that is not known, a refusal gives it."""
+    most = model.features.prompt_length
     while True:
+        if 0 < most < SHORTEST_LIMIT:
+            return Outcome("fail", f"It refuses any prompt over {most} tokens.", _RAISE_LIMIT)
+        words = min(most * 3 // 4 or LONG_PROMPT, LONG_PROMPT)
         # The random start keeps the prompt out of the prefix cache. Each word is one token.
         text = f"{secrets.token_hex(4)}{' one two three four' * (words // 4)}"
         try:
             read = model.ask(text, max_tokens=8).get("usage", {}).get("prompt_tokens", words)
-            return Outcome("pass", f"It read {read} tokens.{limit}", remedy)
         except Failure as error:
-            if not (found := _LIMIT.search(str(error))) or int(found[2]) * 3 // 4 >= words:
+            found = None if model.features.prompt_length else _LIMIT.search(str(error))
+            if not found or not 0 < (most := int(found[1])) * 3 // 4 < words:
                 raise
-        most, remedy = int(found[2]), _RAISE_LIMIT[found[1]]
-        if most < SHORTEST_LIMIT:
-            return Outcome("fail", f"It refuses any prompt over {most} tokens.", remedy)
-        words, limit = most * 3 // 4, f" Its limit is {most}."
+        else:
+            limit = f" Its limit is {most}." if most else ""
+            remedy = _RAISE_LIMIT if words < LONG_PROMPT else ""
+            return Outcome("pass", f"It read {read} tokens.{limit}", remedy)
 
 
 def _tool_calls(model: _Model) -> Outcome:
@@ -149,12 +157,13 @@ def _tool_calls(model: _Model) -> Outcome:
         case [{"message": {"tool_calls": [{"function": {"name": "get_weather"} as call}, *_]}}]:
             if "city" in (_json_object(call.get("arguments")) or {}):
                 return Outcome("pass", f"It called get_weather with {_quote(call['arguments'])}.")
-    if not model.features.tool_parser:
+    content = openai_api.parse(body).content
+    if not (model.features.tool_parser or _CALL_MARKS.search(content)):
         remedy = "For tool calls, set `serve.toolParser`, such as qwen3."
         return Outcome("skip", "No tool parser is set.", remedy)
     return Outcome(
         "fail",
-        f"It made no valid call, and said {_quote(openai_api.parse(body).content)}.",
+        f"It made no valid call, and said {_quote(content)}.",
         "Set the `serve.toolParser` of this model's family. gpt-oss needs none, but can lose its "
         "calls with `speculative`.",
     )
@@ -166,24 +175,25 @@ def _json_output(model: _Model) -> Outcome:
     content = openai_api.parse(model.ask(question, response_format={"type": "json_object"})).content
     if _json_object(content) is not None:
         return Outcome("pass", "`response_format` gave a JSON object.")
-    if not model.features.guided_decoding:
-        remedy = "To enforce it, set `options.guided_decoding_backend: xgrammar`."
-        return Outcome("skip", "Guided decoding is off, so `response_format` is ignored.", remedy)
-    return Outcome(
-        "fail",
-        f"Despite `response_format`, it said {_quote(content)}.",
-        "Check that `serve.reasoningParser` fits the model. Then try without `speculative`, or "
-        "with the other `options.guided_decoding_backend`: xgrammar or llguidance.",
+    remedy = (
+        "Guided decoding is off. If you set `options.guided_decoding_backend`, remove it. "
+        "Otherwise this image cannot guide this model: try a newer `image`."
     )
+    if model.features.guided_decoding:
+        remedy = (
+            "Check that `serve.reasoningParser` fits the model. Then try without `speculative`, "
+            "or with the other `options.guided_decoding_backend`: xgrammar or llguidance."
+        )
+    return Outcome("fail", f"Despite `response_format`, it said {_quote(content)}.", remedy)
 
 
 def _reasoning(model: _Model) -> Outcome:
     body = model.ask("Which is larger, 17 or 71?")
     reply, parsed = openai_api.parse(body), model.features.reasoning_parser
     remedy = "Set the `serve.reasoningParser` of this model's family, such as qwen3."
-    if marker := _MARKERS.search(reply.content):
+    if marker := _REASONING_MARKS.search(reply.content):
         found = f"The answer holds the model's reasoning, marked with {marker[0]}."
-        return Outcome("fail" if parsed else "skip", found, remedy)
+        return Outcome("fail", found, remedy)
     if reply.reasoning and (reply.content or body["choices"][0].get("finish_reason") == "length"):
         return Outcome("pass", "The reasoning came apart from the answer.")
     if not (parsed or reply.reasoning):
@@ -207,6 +217,24 @@ def _drafts(model: _Model) -> Outcome:
         "Set `speculative.model` to a draft that was trained for this very model, or remove "
         "`speculative`, which now only costs time.",
     )
+
+
+def _embeddings(client: httpx.Client, name: str) -> Outcome:
+    texts = ["The cat sat on the mat.", "A cat sat on a mat.", "Interest rates rose in March."]
+    try:
+        first, alike, unlike = openai_api.embed(client, name, texts, FIRST_SECONDS)
+    except Failure as error:
+        return failed(error, openai_api.ASK_STATUS)
+    if _similarity(first, alike) > _similarity(first, unlike):
+        return Outcome("pass", f"Like texts are closer than unlike, in {len(first)} dimensions.")
+    remedy = "Check that `model` is an embedding model. Then try a newer `image`."
+    return Outcome("fail", "Like texts are no closer than unlike ones.", remedy)
+
+
+def _similarity(one: list[float], other: list[float]) -> float:
+    """The cosine of their angle."""
+    lengths = math.hypot(*one) * math.hypot(*other)
+    return sum(map(operator.mul, one, other)) / lengths if lengths else 0
 
 
 def _json_object(text: object) -> Json | None:

@@ -54,9 +54,19 @@ def connect(url: str, api_key: str | None = None, certificate: str | None = None
     )
 
 
-def models(client: httpx.Client, seconds: float = 10) -> list[str]:
+def cards(client: httpx.Client, seconds: float = 10) -> dict[str, Json]:
+    """What /v1/models says of each model, by name."""
     with _call(client, "models", None, seconds) as response:
-        return [model["id"] for model in json.loads(response.read())["data"]]
+        return {model["id"]: model for model in json.loads(response.read())["data"]}
+
+
+def models(client: httpx.Client, seconds: float = 10) -> list[str]:
+    return list(cards(client, seconds))
+
+
+def embed(client: httpx.Client, model: str, texts: list[str], seconds: float) -> list[list[float]]:
+    with _call(client, "embeddings", {"model": model, "input": texts}, seconds) as response:
+        return [list(map(float, each["embedding"])) for each in json.loads(response.read())["data"]]
 
 
 def generate(client: httpx.Client, request: Json, seconds: float | None = None) -> Json:

@@ -11,7 +11,7 @@ import httpx
 from ...inference import model_checks
 from ...inference.model_checks import Features, Outcome
 from ...inference.openai_api import Json
-from ...node.protocol.errors import Failure
+from ...node.protocol.errors import Failure, pasteable
 from .. import connection, output
 from ..deployment import Deployment
 from . import endpoint_checks, replica_checks
@@ -66,7 +66,7 @@ def rows(deployment: Deployment, model: str | None = None) -> Iterator[Json]:
 
 
 def _of_url(args: Namespace) -> Iterator[Json]:
-    """The server's settings are unknown, so a feature that it lacks counts as off."""
+    """The server's settings are unknown, so only what it answers can fail a check."""
     with connection.connect(args) as (client, model):
         yield from _of_model(client, model, Features())
 
@@ -85,6 +85,8 @@ def _show(row: Json, *, first: bool) -> None:
     result = "FAIL" if row["result"] == "fail" else row["result"]
     start = f"  {result}  {row['check']:<13}  "
     for text in (row["detail"], row["remedy"]):
-        for line in textwrap.wrap(text, 100 - len(start), break_on_hyphens=False):
+        for line in textwrap.wrap(
+            pasteable(text, output.stack), 100 - len(start), break_on_hyphens=False
+        ):
             print(start + line, flush=True)
             start = " " * len(start)

@@ -45,7 +45,7 @@ def lists(client: httpx.Client, models: Sequence[str]) -> Outcome:
 
 
 def closed_routes(deployment: Deployment, client: httpx.Client) -> Outcome:
-    public = httpx.URL(deployment.endpoint).host not in LOOPBACK
+    public = not connection.is_loopback(deployment)
     has_gateway = deployment.has_gateway
     if public and not has_gateway:
         remedy = "To require a key and close the control routes, set `expose: lan`."

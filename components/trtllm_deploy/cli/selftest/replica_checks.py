@@ -8,6 +8,7 @@ import yaml
 
 from ...inference.model_checks import Features, Outcome
 from ...node import protocol
+from ...node.protocol.capabilities import Capabilities
 from ...node.protocol.errors import Failure
 from ...ssh import remote_node
 from ..deployment import Deployment, Replica
@@ -18,6 +19,7 @@ class Running:
     """One replica, as its first host describes it."""
 
     host: str
+    capabilities: Capabilities
     engine: protocol.Engine | None
     problem: str = ""  # why there is no `engine`
 
@@ -31,11 +33,10 @@ def read(deployment: Deployment, replicas: Sequence[Replica]) -> dict[str, list[
     for replica in replicas:
         host = replica.hosts[0]
         try:
-            found = Running(
-                host, asked[host].result().get(replica.slot), f"{host} does not run it."
-            )
+            engine, problem = asked[host].result().get(replica.slot), f"{host} does not run it."
         except Failure as error:
-            found = Running(host, None, str(error))
+            engine, problem = None, str(error)
+        found = Running(host, replica.capabilities, engine, problem)
         models.setdefault(replica.name, []).append(found)
     return models
 
@@ -46,17 +47,15 @@ def _engines(deployment: Deployment, host: str) -> dict[str, protocol.Engine]:
 
 
 def features(replicas: Sequence[Running]) -> Features:
-    if not (engine := next((each.engine for each in replicas if each.engine), None)):
-        return Features()
-    command, options = engine.server.command, yaml.safe_load(engine.server.options)
-    harmony = engine.container.model.harmony  # gpt-oss has its parsers built in
+    able, engines = replicas[0].capabilities, [each.engine for each in replicas if each.engine]
+    options = (engines and yaml.safe_load(engines[0].server.options)) or {}
     return Features(
-        tool_parser=harmony or "--tool_parser" in command,
-        reasoning_parser=harmony
-        or "--reasoning_parser" in command
-        or "reasoning_parser" in options,
+        tool_parser=able.tools,
+        reasoning_parser=able.reasoning,
         guided_decoding=bool(options.get("guided_decoding_backend")),
         speculation=bool(options.get("speculative_config")),
+        prompt_length=able.prompt_length,
+        embeds=able.task == "embed",
     )
 
 

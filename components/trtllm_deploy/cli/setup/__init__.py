@@ -11,7 +11,7 @@ from pathlib import Path
 from ...node.protocol.errors import Failure
 from ...settings import SECRETS, Host, parse_target
 from ...settings.secrets import PER_HOST, clean_secret, secret_key
-from .. import project
+from .. import output, project
 from ..project import Config, pulumi
 from . import backend, recipe_choice, shell
 from .terminal import ask, say
@@ -34,6 +34,7 @@ def run(args: Namespace) -> int:
         stack = ask(f"Which stack? One of: {' '.join(stacks)} [{default}]")
     if (stack := stack or default) not in stacks:
         raise Failure(f"There is no Pulumi.{stack}.yaml. The stacks are: {' '.join(stacks)}.")
+    output.stack = stack
     if not shutil.which("ssh"):
         raise Failure("ssh is missing. Install the OpenSSH client.")
 

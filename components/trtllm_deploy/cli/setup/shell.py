@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 from shlex import quote
 
+from .. import project
 from .terminal import say
 
 
@@ -24,6 +25,7 @@ def write_environment(command: Path, passphrase_file: Path | None, *, edit_profi
     link.symlink_to(command)
     path = quote(f"{link.parent}:{Path(str(shutil.which('pulumi'))).parent}")
     text = f'# Written by trtllm-deploy setup.\nexport PATH={path}:"$PATH"\n'
+    text += f"export {project.VARIABLE}={quote(str(Path.cwd()))}\n"
     if passphrase_file:
         text += f"export PULUMI_CONFIG_PASSPHRASE_FILE={quote(str(passphrase_file))}\n"
     env.write_text(text)

@@ -40,7 +40,7 @@ class Stacks:
             raise Failure(
                 f"{found} Nothing was changed.\n"
                 f"To share it, run `pulumi stack select {stack}`, and then this again.\n"
-                "For a separate deployment, make a new project with `trtllm-deploy init`."
+                "For a separate deployment, start a new project: `trtllm-deploy init --help`"
             )
 
     def select(self, stack: str) -> None:

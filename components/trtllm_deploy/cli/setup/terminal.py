@@ -4,10 +4,11 @@ import getpass
 from collections.abc import Callable
 
 from ...node.protocol.errors import Failure
+from .. import output
 
 
 def say(text: str) -> None:
-    print(f"setup: {text}", flush=True)
+    output.say(f"setup: {text}")
 
 
 def ask(question: str, clean: Callable[[str], str] = str, *, hidden: bool = False) -> str:
