@@ -3,26 +3,25 @@
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Protocol, cast
-from weakref import WeakKeyDictionary
+from types import SimpleNamespace
+from typing import Any, Literal, Protocol
 
 import pulumi
 
-from ._replica import Replica
+from ._steps import console
 from ._steps import front as steps
-from ._steps.front import Behind, Keys
+from ._steps.front import Front, Keys
 from ._steps.front import Key as Key
-from ._steps.step import Step, combine
+from ._steps.handles import Machine, Replica
+from ._steps.host import Host
+from ._steps.inputs import shared, when_known
+from ._steps.step import combine
 from .gpu_host import GpuHost
-from .plan.endpoints import Front
-from .settings import Gateway, Target
+from .settings import Gateway
 from .settings.access import DEFAULT_PORT
 from .settings.secrets import DEFAULT_LABEL
 from .ssh import ssh_config
 from .ssh.ssh_config import Login
-
-# The owner and the port of each host's one gateway.
-_gateways: "WeakKeyDictionary[GpuHost, tuple[str, pulumi.Input[int]]]" = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -45,11 +44,13 @@ class Open:
 class _Model(Protocol):
     """A ServedModel."""
 
-    _replica: Replica
+    replica: Replica
 
 
 class Endpoint(pulumi.ComponentResource):
     """A gateway that sends each request to a replica of the model that it names.
+
+    `up` changes its keys before anything else, and its routes before the models.
 
     Args:
         on: The gateway's host. It must be able to reach the SSH port of each replica's head.
@@ -57,7 +58,7 @@ class Endpoint(pulumi.ComponentResource):
         keys: The API keys, by label. Without any, the gateway asks for no key.
         expose: "loopback" is for an SSH tunnel. "lan" listens on all of the host's addresses and
             needs `keys`. "open" does so too, with no keys.
-        gateway: Its port, TLS and CORS.
+        gateway: Its port, address, TLS and CORS.
     """
 
     endpoint: pulumi.Output[str]
@@ -80,61 +81,59 @@ class Endpoint(pulumi.ComponentResource):
     ) -> None:
         super().__init__("trtllm:index:Endpoint", name, None, opts)
         if not models:
-            raise pulumi.RunError(f"{name}: `models` is empty. Give it one or more ServedModels.")
+            raise console.refusal(f"{name}: `models` is empty. Give it one or more ServedModels.")
         if expose not in ("loopback", "lan", "open"):
-            raise pulumi.RunError(f'{name}: `expose` must be "loopback", "lan" or "open".')
+            raise console.refusal(f'{name}: `expose` must be "loopback", "lan" or "open".')
         if expose == "lan" and not keys:
-            raise pulumi.RunError(f'{name}: expose="lan" needs `keys`. Give it at least one.')
+            raise console.refusal(f'{name}: expose="lan" needs `keys`. Give it at least one.')
         if expose == "open" and keys:
-            raise pulumi.RunError(f'{name}: expose="open" asks for no key. Use expose="lan".')
+            raise console.refusal(f'{name}: expose="open" asks for no key. Use expose="lan".')
         gateway = gateway or Gateway()
-        self._host, self._gateway = on, gateway
-        front = Front(gateway, gateway.port or DEFAULT_PORT, expose != "loopback", by_model=True)
-        _reserve(on, name, front.port)
-        replicas = [
-            Behind(each.hosts[0], each.slot, each.port, each.name, each.aliases)
-            for each in (model._replica for model in models)
-        ]
-        served = cast(Sequence[pulumi.Resource], models)
-        step = steps.gateway(name, on, front, replicas, keys or {}, parent=self, waits_for=served)
-        if gateway.tls:
-            self.ca_certificate = step.result["certificate"]
-        self.endpoint = combine(
-            lambda login, _: _url(login if front.public else None, front.port, tls=gateway.tls),
-            *(on._login, step.id),
+        self.host, port = on.machine.host, gateway.port or DEFAULT_PORT
+        _reserve(self.host, name, port)
+        made = steps.declare(
+            name,
+            on.machine,
+            [model.replica for model in models],
+            keys or {},
+            expose=expose,
+            gateway=gateway,
+            port=port,
+            parent=self,
         )
-        self.tunnel = combine(tunnel, front.port, on._login)
+        self.endpoint, self.ca_certificate = made.url, made.certificate
+        self.tunnel = combine(tunnel, port, self.host.login)
         self.register_outputs({"endpoint": self.endpoint, "tunnel": self.tunnel})
 
 
-def front(
-    owner: str,
-    lan: Lan,
-    head: GpuHost,
-    engine_port: pulumi.Input[int],
-    *,
-    parent: pulumi.Resource,
-    after: Step,
-    model: pulumi.Input[str] = "model",
-) -> Step:
-    """The gateway of one model with no Endpoint. Like its engine, it answers to any model name."""
-    keys = {**lan.keys, **({} if lan.api_key is None else {DEFAULT_LABEL: lan.api_key})}
+def reach(
+    owner: str, expose: Lan | Open | None, head: Machine, replica: Replica, parent: pulumi.Resource
+) -> Front:
+    """How clients reach one model that has no Endpoint. Only `Lan` gives it a gateway."""
+    if not isinstance(expose, Lan):
+        address = head.host.login.host.address if expose else "127.0.0.1"
+        url = combine(lambda at, port, _: steps.url(at, port), address, replica.port, replica.ready)
+        return Front(url, None)
+    keys = {**expose.keys, **({} if expose.api_key is None else {DEFAULT_LABEL: expose.api_key})}
     if not keys:
-        raise pulumi.RunError(f"{owner}: Lan needs `api_key` or `keys`. Give it at least one.")
-    planned = combine(
-        lambda port: Front(lan.gateway, lan.gateway.port_beside(port), True, by_model=False),
-        engine_port,
+        raise console.refusal(f"{owner}: Lan needs `api_key` or `keys`. Give it at least one.")
+    port = when_known(expose.gateway.port_beside, replica.port)
+    _reserve(head.host, owner, port)
+    return steps.declare(
+        owner, head, [replica], keys, expose="lan", gateway=expose.gateway, port=port, parent=parent
     )
-    _reserve(head, owner, planned.port)
-    replica = Behind(head, "", engine_port, model)
-    return steps.gateway(owner, head, planned, [replica], keys, parent=parent, waits_for=[after])
 
 
-def endpoint(expose: Lan | Open | None, engine_port: int, head: Login) -> str:
-    """The URL of one model with no Endpoint."""
+def front(owner: str, lan: Lan, head: GpuHost, _port: object, *, parent: Any, **_: object) -> Any:
+    made = reach(owner, lan, head.machine, parent.replica, parent)
+    return SimpleNamespace(result={"certificate": made.certificate}, id=made.url)
+
+
+def endpoint(expose: Lan | Open | None, port: int, head: Login) -> str:
     if isinstance(expose, Lan):
-        return _url(head, expose.gateway.port_beside(engine_port), tls=expose.gateway.tls)
-    return _url(head if expose else None, engine_port, tls=False)
+        gateway = expose.gateway
+        return steps.url(head.host.address, gateway.port_beside(port), tls=gateway.tls)
+    return steps.url(head.host.address if expose else "127.0.0.1", port)
 
 
 def tunnel(port: int, head: Login) -> str:
@@ -142,19 +141,19 @@ def tunnel(port: int, head: Login) -> str:
     return shlex.join(["ssh", "-N", "-L", forward, *ssh_config.arguments(head.host.target)])
 
 
-def _url(host: Login | None, port: int, *, tls: bool) -> str:
-    address = host.host.address if host else "127.0.0.1"
-    return f"{'https' if tls else 'http'}://{Target(None, address, port)}/v1"
-
-
-def gateway_port(host: GpuHost) -> pulumi.Input[int] | None:
+def gateway_port(host: Host) -> pulumi.Input[int] | None:
     """None if the host has no gateway."""
-    return _gateways[host][1] if host in _gateways else None
+    return _gateways().get(host, ("", None))[1]
 
 
-def _reserve(host: GpuHost, owner: str, port: pulumi.Input[int]) -> None:
-    if (first := _gateways.setdefault(host, (owner, port))[0]) != owner:
-        raise pulumi.RunError(
+def _gateways() -> dict[Host, tuple[str, pulumi.Input[int]]]:
+    """The owner and the port of each host's one gateway."""
+    return shared("gateways", {})
+
+
+def _reserve(host: Host, owner: str, port: pulumi.Input[int]) -> None:
+    if (first := _gateways().setdefault(host, (owner, port))[0]) != owner:
+        raise console.refusal(
             f"{host.name} cannot run the gateways of both {first} and {owner}. Give each its own "
             "host, or put all the models behind one Endpoint."
         )

@@ -7,16 +7,18 @@ from typing import TYPE_CHECKING, Any
 
 import pulumi
 
-from ._replica import Replica
-from ._steps.front import tunnel_to
+from ._steps import console, link
+from ._steps.handles import Replica
+from ._steps.host import Host
 from ._steps.inputs import report, shared, when_known
 from ._steps.step import Cleanup, Step, combine
 from .endpoint import Endpoint, gateway_port
 from .gpu_host import GpuHost
 from .node import protocol
 from .plan import prometheus_config as plan
+from .plan import receivers
 from .served_model import ServedModel
-from .settings.monitoring_options import MonitoringOptions, check_ports, check_webhook
+from .settings.monitoring_options import MonitoringOptions, check_ports, check_webhooks
 from .settings.secrets import clean_secret
 from .ssh import remote_node
 
@@ -36,12 +38,15 @@ class Monitoring(pulumi.ComponentResource):
         endpoint: The Endpoint in front of them, if there is one.
         rented: The RentedVm behind each rented host, for the cost in its idle alert.
         alert_webhook: The URL to which alerts are posted.
+        alert_heartbeat: The URL of a dead man's switch, which is called every minute.
     """
 
     prometheus: pulumi.Output[str] | None = None
     """Its URL on the loopback of `on`, unless `options.prometheus` is false."""
     targets: pulumi.Output[str]
     """Every scrape target, on the loopback of `on`: the text of a file for `file_sd_configs`."""
+    rules: str
+    """The alerting rules: the text of a file for `rule_files`."""
 
     def __init__(
         self,
@@ -53,46 +58,52 @@ class Monitoring(pulumi.ComponentResource):
         endpoint: Endpoint | None = None,
         rented: "Mapping[GpuHost, RentedVm] | None" = None,
         alert_webhook: pulumi.Input[str] | None = None,
+        alert_heartbeat: pulumi.Input[str] | None = None,
         options: MonitoringOptions | None = None,
         opts: pulumi.ResourceOptions | None = None,
     ) -> None:
         super().__init__("trtllm:index:Monitoring", name, None, opts)
-        self._prefix, self._rented = name, rented or {}
+        self._prefix = name
+        self._rented = {host.machine.host: vm for host, vm in (rented or {}).items()}
         self._options = options = options or MonitoringOptions()
-        self._replicas = [model._replica for model in models]
+        self._replicas = [model.replica for model in models]
         self._last: list[pulumi.Resource] = [*models, *filter(None, [endpoint])]
-        others = [host for each in self._replicas for host in each.hosts]
-        hosts = list(dict.fromkeys([on, *hosts, *others, *([endpoint._host] if endpoint else [])]))
-        report(check_webhook(options, has_webhook=alert_webhook is not None), self)
-        for host in hosts:
-            self._reserve(host, first=host is on)
+        listed = [each.machine.host for each in (on, *hosts)]
+        listed += [host for each in self._replicas for host in each.hosts]
+        first, *peers = everyone = list(
+            dict.fromkeys(listed + ([endpoint.host] if endpoint else []))
+        )
+        urls = {"alertWebhook": alert_webhook, "alertHeartbeat": alert_heartbeat}
+        report(check_webhooks(options, [key for key, url in urls.items() if url is not None]), self)
+        for host in everyone:
+            self._reserve(host, first=host is first)
         watched = [
             combine(plan.Watched, each.name, self._names(each), gateway_port(each) is not None)
-            for each in hosts
+            for each in everyone
         ]
         targets = combine(plan.targets, options, watched)
-        webhook = "" if alert_webhook is None else _clean(pulumi.Output.secret(alert_webhook))
-        services = combine(plan.services, options, targets, webhook)
+        self.rules = plan.rules_file(options, console.pasteable)
+        secrets = [self._checked_url(*each) for each in urls.items()]
+        services = combine(plan.services, options, targets, self.rules, *secrets)
 
-        cleanup = self._cleanup(on)
-        tunnels = self._admit(on, hosts[1:], cleanup) if hosts[1:] else {}
-        step = self._monitor(on, cleanup, peers=tunnels, services=services)
+        earlier = [*(link.between(first, each) for each in peers), *map(self._monitor, peers)]
+        step = self._monitor(first, earlier, peers=[each.name for each in peers], services=services)
         # As text, because Pulumi drops keys such as __metrics_path__ from a stack's outputs.
         self.targets = combine(lambda known, _: json.dumps(known), targets, step.id)
         if options.prometheus:
             self.prometheus = step.id.apply(lambda _: f"http://127.0.0.1:{options.port}")
         self.register_outputs({"prometheus": self.prometheus, "targets": self.targets})
 
-    def _headed_by(self, host: GpuHost) -> list[Replica]:
+    def _headed_by(self, host: Host) -> list[Replica]:
         return [each for each in self._replicas if each.hosts[0] is host]
 
-    def _names(self, host: GpuHost) -> dict[str, pulumi.Input[str]]:
+    def _names(self, host: Host) -> dict[str, pulumi.Input[str]]:
         return {each.slot: each.name for each in self._headed_by(host)}
 
-    def _reserve(self, host: GpuHost, *, first: bool) -> None:
-        owners: dict[GpuHost, str] = shared("monitoring", {})
+    def _reserve(self, host: Host, *, first: bool) -> None:
+        owners: dict[Host, str] = shared("monitoring", {})
         if owners.setdefault(host, self._prefix) != self._prefix:
-            raise pulumi.RunError(
+            raise console.refusal(
                 f"{host.name} cannot be watched by both {owners[host]} and {self._prefix}. Give "
                 "all its models to one Monitoring."
             )
@@ -101,23 +112,23 @@ class Monitoring(pulumi.ComponentResource):
             [gateway_port(host), *(each.port for each in self._headed_by(host))],
         )
 
-    def _cleanup(self, host: GpuHost) -> Cleanup:
+    def _checked_url(self, key: str, url: pulumi.Input[str] | None) -> pulumi.Input[str]:
+        def check(given: str) -> str:
+            try:
+                cleaned = clean_secret(key, given)
+                if key == "alertWebhook":
+                    receivers.of(cleaned, self._options.webhook_format)
+            except ValueError as error:
+                raise console.refusal(f"{key}: {error}") from None
+            return cleaned
+
+        return "" if url is None else pulumi.Output.secret(url).apply(check)
+
+    def _monitor(
+        self, host: Host, earlier: Sequence[pulumi.Resource] = (), **fields: pulumi.Input[Any]
+    ) -> Step:
         name = f"{self._prefix}-cleanup-{host.name}"
-        return Cleanup(name, host, "monitoring", self._prefix, parent=self, waits_for=self._last)
-
-    def _admit(
-        self, on: GpuHost, peers: Sequence[GpuHost], cleanup: Cleanup
-    ) -> dict[str, pulumi.Output[protocol.Tunnel]]:
-        """Starts the other hosts' exporters, and lets a key that only `on` has reach them."""
-        name, request = f"{self._prefix}-keygen", {"owner": self._prefix}
-        keygen = Step(name, on, "monitor-keygen", request, parent=self, after=[cleanup.serial])
-        steps = [self._monitor(p, self._cleanup(p), key=keygen.result["key"]) for p in peers]
-        return {
-            peer.name: combine(tunnel_to, peer._login, step.result["user"])
-            for peer, step in zip(peers, steps, strict=True)
-        }
-
-    def _monitor(self, host: GpuHost, cleanup: Cleanup, **fields: pulumi.Input[Any]) -> Step:
+        cleanup = Cleanup(name, host, "monitoring", self._prefix, parent=self, waits_for=self._last)
         request = {
             "owner": self._prefix,
             "port": self._options.exporter_port,
@@ -133,12 +144,12 @@ class Monitoring(pulumi.ComponentResource):
             "monitor",
             request | fields,
             parent=self,
-            waits_for=[host._installed, *self._last],
+            waits_for=[host.installed, *earlier],
             after=[cleanup.serial, remote_node.version()],  # the exporter runs the new code too
             job="monitor",
         )
 
-    def _fabric(self, host: GpuHost) -> pulumi.Input[dict[str, str]]:
+    def _fabric(self, host: Host) -> pulumi.Input[dict[str, str]]:
         for each in self._replicas:
             if len(each.hosts) > 1 and host in each.hosts:
                 return combine(
@@ -146,8 +157,8 @@ class Monitoring(pulumi.ComponentResource):
                 )
         return {}
 
-    def _rental(self, host: GpuHost) -> pulumi.Input[protocol.Rental] | None:
-        if not host._rented:
+    def _rental(self, host: Host) -> pulumi.Input[protocol.Rental] | None:
+        if not host.rented:
             return None
         head = next((each.hosts[0] for each in self._replicas if host in each.hosts), host)
         if vm := self._rented.get(host):
@@ -158,13 +169,3 @@ class Monitoring(pulumi.ComponentResource):
 def _rental(head: str, price: float | None, launched_at: str | None) -> protocol.Rental:
     launched = datetime.fromisoformat(launched_at).timestamp() if launched_at else None
     return protocol.Rental(head, price, launched)
-
-
-def _clean(webhook: pulumi.Output[str]) -> pulumi.Output[str]:
-    def clean(url: str) -> str:
-        try:
-            return clean_secret("alertWebhook", url)
-        except ValueError as error:
-            raise pulumi.RunError(f"alertWebhook: {error}") from None
-
-    return webhook.apply(clean)

@@ -55,6 +55,18 @@ def disk(free, size):
 
 # Each case has the alert, its input, and what fires at some minutes.
 CASES = {
+    "the watchdog always fires": (
+        "Watchdog",
+        [],
+        {
+            0: firing(
+                {},
+                "none",
+                "Alerts are being sent",
+                "This always fires. A dead man's switch tells you when it stops.",
+            )
+        },
+    ),
     "down for over two minutes": (
         "ModelDown",
         replica(serving="1 1 0 0 0 0 1 1"),
@@ -219,7 +231,7 @@ def test_every_rule_has_a_case():
 @pytest.mark.parametrize(
     ("webhook", "chosen", "receiver"),
     [
-        ("", None, "name: webhook"),
+        ("", None, "name: alerts"),
         ("https://example.com/hook", None, "webhook_configs"),
         ("https://hooks.slack.com/services/T/B/x", None, "slack_configs"),
         ("https://chat.example.com/hooks/x", "slack", "slack_configs"),
@@ -232,7 +244,8 @@ def test_configurations(tmp_path, webhook, chosen, receiver):
         prometheus_config.Watched("1.5", {"a.2": "null"}),
     ]
     targets = prometheus_config.targets(options, hosts)
-    for service in prometheus_config.services(options, targets, webhook):
+    rules = prometheus_config.rules_file(options)
+    for service in prometheus_config.services(options, targets, rules, webhook):
         for name, text in service.files.items():
             (tmp_path / name).write_text(text)
     promtool("check", "config", tmp_path / "prometheus.yml")

@@ -7,7 +7,7 @@ import yaml
 
 from lab.plugins import workspace
 from trtllm_deploy import cli
-from trtllm_deploy.cli.deployment import pulumi
+from trtllm_deploy.cli.project import pulumi
 from trtllm_deploy.settings import load
 
 STACK = """\
@@ -54,8 +54,8 @@ def test_keys_are_made_listed_replaced_and_revoked(keys):
     ci = json.loads(keys("add", *limits, "ci", "--json", "--stack", "team"))["key"]
     assert loaded().secrets == {"apiKey-ann": ann, "apiKey-ci": ci}
     assert [line.split() for line in keys().splitlines()[1:]] == [
-        ["ann", "all", "no", "limit"],
-        ["ci", "small", "60"],
+        ["ann", "all", "no", "limit", "never", "unknown"],
+        ["ci", "small", "60", "never", "unknown"],
     ]
     text = keys.file.read_text()
     assert "# The team's models." in text

@@ -13,12 +13,18 @@ def test_only_the_other_hosts_get_a_login_for_the_gateway(preview_stack):
     def declared(**changes):
         resources = preview_stack(TEAM, {"apiKey-ci": SECRET}, **changes)
         assert not [name for name, each in resources.items() if SECRET in str(each.inputs)]
-        return {name for name in resources if name.startswith("api")}
+        return {name for name in resources if name.startswith(("api", "spark-a-links"))}
 
-    alone = {"api", "api-gateway", "api-gateway-cleanup"}
-    tunnel = {"api-key-cleanup", "api-keygen", "api-tunnel-cleanup-spark-b", "api-admit-spark-b"}
-    assert declared() == alone | tunnel
+    alone = {"api", "api-routes", *with_cleanups("api-keys", "api-gateway")}
+    steps = (f"spark-a-links-{each}" for each in ("keygen", "admit-spark-b", "to-spark-b"))
+    assert (
+        declared() == declared(monitoring=True) == alone | {"spark-a-links", *with_cleanups(*steps)}
+    )
     assert declared(models=[{"name": "chat", "model": MODEL, "hosts": ["spark-a"]}]) == alone
+
+
+def with_cleanups(*steps):
+    return [name for step in steps for name in (step, f"{step}-cleanup")]
 
 
 def endpoint(aliases=(), twice=False, **arguments):

@@ -28,9 +28,13 @@ def test_one_host_needs_no_key(preview_stack, on):
 
 
 def test_resource_names_on_a_pair(preview_stack):
-    assert added(preview_stack(SPARK), preview_stack(SPARK, monitoring=True)) == {
-        *("monitoring", "monitoring-keygen", "monitoring-spark-a", "monitoring-spark-b"),
-        *("monitoring-cleanup-spark-a", "monitoring-cleanup-spark-b"),
+    names = added(preview_stack(SPARK), preview_stack(SPARK, monitoring=True))
+    assert {each for each in names if not each.startswith("spark-a-links")} == {
+        "monitoring",
+        "monitoring-spark-a",
+        "monitoring-spark-b",
+        "monitoring-cleanup-spark-a",
+        "monitoring-cleanup-spark-b",
     }
 
 
@@ -59,6 +63,8 @@ def test_with_their_own_prometheus_users_get_the_targets(preview_stack):
         ({"prometheusImage": "prom/prometheus"}, {}, "pin a version"),
         ({"port": 8000}, {}, "monitoring.port: 8000 is also the port"),
         ({"exporterPort": 9093}, {}, "monitoring.exporterPort: 9093 is also the port"),
+        (True, {"alertHeartbeat": "canary"}, "alertHeartbeat: paste one URL"),
+        (True, {"alertWebhook": "https://api.telegram.org/bot1:canary"}, "for Telegram, write"),
         (True, {"alertWebhook": "hooks.example.com/canary"}, "alertWebhook: paste one URL"),
         (True, {"alertWebhook": "https://example.com/a canary"}, "alertWebhook: paste one URL"),
     ],

@@ -44,21 +44,15 @@ def read(monkeypatch):
     return look
 
 
-def test_the_rate_holds_when_another_reader_has_taken_most_records(read):
+def test_the_load_is_that_of_the_last_step(read):
     read([step(100)])
     gauges = read([step(n, waiting=5, accepted=3) for n in range(241, 251)])
     assert gauges == {
-        "tokens_per_second": 150 * (2 + 3) / 3,
         "requests_running": 2,
         "requests_waiting": 5,
         "kv_cache_ratio": 0.25,
         "drafts_accepted_ratio": 0.5,
     }
-    assert read.engine.seen_tokens == 2 + 10 * 5
-
-
-def test_records_left_from_the_idle_time_make_no_spike(read):
-    assert read([step(n, batch=1) for n in range(1000)])["tokens_per_second"] == 50
 
 
 def test_requests_beyond_a_full_batch_are_counted_from_the_connections(read):
@@ -101,12 +95,13 @@ def test_a_diagnosis_has_the_cause_and_none_of_the_log():
 
 def logged(**fields):
     line = {"key": "ci", "model": "chat", "route": "/v1/completions", "status": 200, "ended": "--"}
+    line["ms"] = 500
     return requests.parse(requests.GATEWAY, json.dumps(line | fields), {})
 
 
 def test_outcomes_at_the_gateway():
-    assert logged() == (None, "ci", "chat", "ok")
-    assert logged(key="-", model="-", status=401, ended="LR") == (None, "", "", "refused")
+    assert logged()[:4] == (None, "ci", "chat", "ok")
+    assert logged(key="-", model="-", status=401, ended="LR")[:4] == (None, "", "", "refused")
     assert logged(status=503, ended="SC").outcome == "failed"
     assert logged(ended="SD").outcome == "failed"  # a stream that the engine broke off
     assert logged(status=-1, ended="CH").outcome == "cancelled"
@@ -115,10 +110,32 @@ def test_outcomes_at_the_gateway():
         assert requests.parse(requests.GATEWAY, other, {}) is None
 
 
+def test_tokens_are_those_of_the_answers_usage():
+    counted = requests._amounts(logged(prompt_tokens=7, completion_tokens=9))
+    assert counted == {"ok": 1, "prompt_tokens": 7, "completion_tokens": 9, "uncounted": False}
+    assert requests._amounts(logged(prompt_tokens=None))["uncounted"]
+    assert not requests._amounts(logged(status=429, prompt_tokens=None))["uncounted"]
+
+
+@pytest.mark.parametrize("seconds", [0.05, 0.7, 1.04, 3, 9, 25, 90])
+def test_the_rate_of_a_steady_load_is_right_whatever_the_length_of_an_answer(seconds):
+    """Eight clients ask again as soon as they are answered, and each gets 200 tokens a second."""
+    answers = [
+        requests.Request(
+            None, "", "chat", "ok", 5, 200 * seconds, seconds, client / 50 + n * seconds
+        )
+        for client in range(8)
+        for n in range(1, int(300 / seconds))
+    ]
+    for now in (100.013, 137.313, 200.717):
+        assert requests.rate(answers, now) == pytest.approx(1600, rel=0.02)
+    assert requests.rate(answers, 400) == 0
+
+
 @pytest.mark.parametrize(("tag", "slot"), [("trtllm-multinode", ""), ("trtllm-model@c.2", "c.2")])
 def test_an_engines_access_log(tag, slot):
     line = '[1,0]<stdout>:INFO:     127.0.0.1:5 - "POST /v1/chat/completions HTTP/1.1" 400 Bad'
-    assert requests.parse(tag, line, {slot: "chat"}) == (slot, "", "chat", "refused")
+    assert requests.parse(tag, line, {slot: "chat"})[:4] == (slot, "", "chat", "refused")
     assert requests.parse(tag, line.replace("POST", "GET"), {slot: "chat"}) is None
 
 
@@ -134,10 +151,14 @@ def test_a_source_that_fails_takes_no_other_with_it(monkeypatch):
 
     monkeypatch.setattr(sampler.devices, "gpus", broken)
     monkeypatch.setattr(sampler.devices, "memory", lambda: [protocol.Sample("memory_bytes", 7)])
+    monkeypatch.setattr(sampler.requests, "Counts", lambda _: list)
     reading = sampler.Sampler(protocol.Measure({}), host_seconds=1e6)
-    wait_until(lambda: len(reading.samples()) == 3, "both sources")
+    wait_until(lambda: len(reading.samples()) == 4, "all sources")
     assert {(s.name, s.labels.get("source"), s.value) for s in reading.samples()} == {
-        *(("source_up", "gpus", False), ("source_up", "memory", True), ("memory_bytes", None, 7))
+        ("source_up", "gpus", False),
+        ("source_up", "memory", True),
+        ("source_up", "requests", True),
+        ("memory_bytes", None, 7),
     }
 
 

@@ -1,162 +1,182 @@
-"""The steps that put a gateway on a host, and connect it to replicas on other hosts."""
+"""The steps of a gateway, in their order: the keys, the routes, and after the models a check.
 
+Only the last waits for a model or for another host.
+"""
+
+import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from dataclasses import dataclass
+from typing import Any
 
 import pulumi
 
 from ..node import protocol
-from ..plan.endpoints import Front, Served
-from ..settings.access import KeyLimits, check_distinct, check_gateway, check_keys
+from ..plan import endpoints as plan
+from ..settings import Target
+from ..settings.access import Gateway, KeyLimits, check_distinct, check_gateway, check_keys
 from ..settings.secrets import clean_secret, secret_of
-from ..ssh.ssh_config import Login
-from . import step
+from ..ssh import remote_node
+from . import console, link, order
+from .handles import Machine, Replica
+from .host import Host
+from .inputs import when_known
 from .step import Cleanup, Step, combine, require, stamp
-
-
-class Host(step.Host, Protocol):
-    name: str
-    _login: pulumi.Output[Login]
 
 
 @dataclass(frozen=True)
 class Key:
-    """An API key with limits. By default it may use every model, as often as it likes."""
+    """An API key with limits. By default it may use every model, as often as it likes, for ever.
+
+    `expires` is a date such as "2027-03-01", or a time.
+    """
 
     value: pulumi.Input[str]
     models: Sequence[str] = ()
     requests_per_minute: int | None = None
+    expires: str | None = None
 
 
 Keys = Mapping[str, pulumi.Input[str] | Key]
 
 
 @dataclass(frozen=True)
-class Behind:
-    """A replica behind the gateway. Its engine is on `port` of the loopback of `head`."""
+class Front:
+    """What a gateway's steps give. Each is known once the replicas are being routed to."""
 
-    head: Host
-    slot: str
-    port: pulumi.Input[int]
-    name: pulumi.Input[str]
-    aliases: pulumi.Input[Sequence[str]] = ()
+    url: pulumi.Output[str]
+    certificate: pulumi.Output[str] | None
 
 
-def gateway(
+def declare(
     owner: str,
-    on: Host,
-    front: pulumi.Input[Front],
-    replicas: Sequence[Behind],
+    on: Machine,
+    replicas: Sequence[Replica],
     keys: Keys,
     *,
+    expose: str,
+    gateway: Gateway,
+    port: pulumi.Input[int],
     parent: pulumi.Resource,
-    waits_for: Sequence[pulumi.Resource],
-) -> Step:
-    """Changes the gateway after `waits_for`, so that it never points at a change that failed."""
+) -> Front:
+    host = on.host
+    upstreams = [_upstream(each, host) for each in replicas]
+    routes = when_known(plan.routes, list(map(_route, replicas, upstreams)))
     given = {label: key if isinstance(key, Key) else Key(key) for label, key in keys.items()}
-    # These checks need nothing from a host, so they run in a preview too.
-    values = combine(_clean, {label: pulumi.Output.secret(given[label].value) for label in given})
-    ports = [each.port for each in replicas if each.head is on]
-    checked = combine(_check, front, given, ports, [[r.name, r.aliases] for r in replicas])
+    limits = {label: _limits(label, key) for label, key in given.items()}
+    checked = when_known(_check, routes, gateway, port, limits)
 
-    remote = [each for each in replicas if each.head is not on]
-    tunnels = _tunnels(owner, on, remote, parent=parent, waits_for=waits_for) if remote else {}
-    served = [
-        combine(_served, r.name, r.aliases, r.head.name, r.slot, r.port, tunnels.get(r.head.name))
-        for r in replicas
-    ]
-    address = on._login.apply(lambda login: login.host.address)
-    request = combine(Front.request, checked, owner, address, served, values)
-    name, intent = f"{owner}-gateway", stamp(request)
-    cleanup = Cleanup(
-        f"{name}-cleanup", on, "gateway", owner, parent=parent, intent=intent, waits_for=waits_for
+    values = {label: pulumi.Output.secret(key.value) for label, key in given.items()}
+    grants = combine(protocol.Grants, owner, combine(_grants, values, limits))
+    order.goes_first("keys", host.name, _step(owner, "keys", host, grants, parent, host.installed))
+
+    address = host.login.apply(lambda login: login.host.address)
+    request = combine(plan.request, owner, expose, gateway, port, checked, address)
+    changed = _step(owner, "gateway", host, request, parent, on.checked)
+    heads = dict.fromkeys(each.hosts[0] for each in replicas if each.hosts[0] is not host)
+    earlier = [changed, *(link.between(host, head) for head in heads)]
+    if not isinstance(checked, pulumi.Output):  # else one model may be an argument of another
+        for step in earlier:
+            order.goes_first("routes", host.name, step)
+
+    ready = pulumi.Output.all(*(each.ready for each in replicas))
+    routed = Step(
+        f"{owner}-routes",
+        host,
+        "routes",
+        when_known(_routed, upstreams, [each.running for each in replicas]),
+        parent=parent,
+        waits_for=ready.apply(lambda _: earlier),
+        after=[stamp(request)],
     )
-    return Step(name, on, "gateway", request, parent=parent, after=[cleanup.serial], job="gateway")
+    bound = changed.result["address"] if gateway.listen else address
+    shown = "127.0.0.1" if expose == "loopback" else bound
+    return Front(
+        combine(lambda at, number, _: url(at, number, tls=gateway.tls), shown, port, routed.id),
+        changed.result["certificate"] if gateway.tls else None,
+    )
 
 
-def _clean(keys: Mapping[str, str]) -> dict[str, str]:
+def url(address: str, port: int, *, tls: bool = False) -> str:
+    return f"{'https' if tls else 'http'}://{Target(None, address, port)}/v1"
+
+
+def _step(
+    owner: str,
+    part: str,
+    host: Host,
+    request: pulumi.Input[Any],
+    parent: pulumi.Resource,
+    earlier: pulumi.Resource,
+) -> Step:
+    """The verb has the name of its part of the ledger."""
+    name, intent = f"{owner}-{part}", stamp(request)
+    cleanup = Cleanup(
+        f"{name}-cleanup", host, part, owner, parent=parent, intent=intent, waits_for=[earlier]
+    )
+    after: list[pulumi.Input[str]] = [cleanup.serial]
+    if part == "keys":
+        return Step(name, host, part, request, parent=parent, after=after)
+    after.append(remote_node.version())  # `node` writes HAProxy's configuration
+    return Step(name, host, part, request, parent=parent, after=after, job=part)
+
+
+def _upstream(replica: Replica, on: Host) -> pulumi.Input[protocol.Upstream]:
+    head = replica.hosts[0]
+    return when_known(protocol.Upstream, head.name, replica.slot, replica.port, head is not on)
+
+
+def _route(
+    replica: Replica, upstream: pulumi.Input[protocol.Upstream]
+) -> pulumi.Input[protocol.Route]:
+    def route(
+        name: str, one: protocol.Upstream, aliases: list[str], running: bool
+    ) -> protocol.Route:
+        return protocol.Route(name, [one], list(aliases), replica.any_name, paused=not running)
+
+    return when_known(route, replica.name, upstream, replica.aliases, replica.running)
+
+
+def _routed(upstreams: list[protocol.Upstream], running: list[bool]) -> protocol.Routed:
+    return protocol.Routed(list(itertools.compress(upstreams, running)))
+
+
+def _limits(label: str, key: Key) -> KeyLimits:
+    require(check_keys([label], [], []))
+    try:
+        return KeyLimits(
+            name=label,
+            models=key.models,
+            requests_per_minute=key.requests_per_minute,
+            expires=key.expires,
+        )
+    except ValueError:
+        raise console.refusal(
+            f"{secret_of(label)}: give `models` as names, `requests_per_minute` as a whole number "
+            "from 1 to 1,000,000, and `expires` as a date such as 2027-03-01"
+        ) from None
+
+
+def _check(
+    routes: list[protocol.Route], gateway: Gateway, port: int, limits: Mapping[str, KeyLimits]
+) -> list[protocol.Route]:
+    own = [each.port for route in routes for each in route.upstreams if not each.remote]
+    found, models = check_gateway(gateway, port, own), dict[str, str]()
+    for route in routes:
+        for each in (route.name, *route.aliases):
+            if models.setdefault(each, route.name) != route.name:
+                found.errors.append(
+                    f"{each} stands for both {models[each]} and {route.name}; rename one"
+                )
+    require(found + check_keys(limits, list(limits.values()), models))
+    return routes
+
+
+def _grants(keys: Mapping[str, str], limits: Mapping[str, KeyLimits]) -> list[protocol.Grant]:
     cleaned = {}
-    for label, key in keys.items():
+    for label, key in sorted(keys.items()):
         try:
             cleaned[label] = clean_secret("apiKey", key)
         except ValueError as error:
-            raise pulumi.RunError(f"{secret_of(label)}: {error}") from None
+            raise console.refusal(f"{secret_of(label)}: {error}") from None
     require(check_distinct(cleaned))
-    return cleaned
-
-
-def _check(front: Front, keys: Mapping[str, Key], ports: list[int], names: list[Any]) -> Front:
-    """Returns `front` with the keys' limits. `names` has each replica's name and aliases."""
-    found, models, limits = check_gateway(front.gateway, front.port, ports), dict[str, str](), []
-    for name, aliases in names:
-        for each in (name, *aliases):
-            if models.setdefault(each, name) != name:
-                found.errors.append(f"{each} stands for both {models[each]} and {name}; rename one")
-    require(found + check_keys(keys, [], models))
-    for label, key in keys.items():
-        rate = key.requests_per_minute
-        try:
-            limits.append(KeyLimits(name=label, models=key.models, requests_per_minute=rate))
-        except ValueError:
-            raise pulumi.RunError(
-                f"{secret_of(label)}: give `models` as names, and `requests_per_minute` as a whole "
-                "number from 1 to 1,000,000"
-            ) from None
-    require(check_keys(keys, limits, models))
-    return replace(front, limits=limits)
-
-
-def _served(
-    name: str, aliases: list[str], host: str, slot: str, port: int, tunnel: protocol.Tunnel | None
-) -> Served:
-    return Served(name, aliases, protocol.Upstream(host, slot, port, tunnel))
-
-
-def _tunnels(
-    owner: str,
-    on: Host,
-    replicas: Sequence[Behind],
-    *,
-    parent: pulumi.Resource,
-    waits_for: Sequence[pulumi.Resource],
-) -> dict[str, pulumi.Output[protocol.Tunnel]]:
-    """Makes a key on the gateway's host, and lets it reach the engines' ports on the others."""
-    cleanup = Cleanup(
-        f"{owner}-key-cleanup", on, "tunnel-key", owner, parent=parent, waits_for=waits_for
-    )
-    keygen = Step(
-        f"{owner}-keygen",
-        on,
-        "gateway-keygen",
-        {"owner": owner},
-        parent=parent,
-        after=[cleanup.serial],
-    )
-    tunnels = {}
-    for name, host in {each.head.name: each.head for each in replicas}.items():
-        ports = [each.port for each in replicas if each.head is host]
-        request = combine(protocol.Admit, owner, keygen.result["key"], ports)
-        cleanup = Cleanup(
-            f"{owner}-tunnel-cleanup-{name}",
-            host,
-            "tunnel",
-            owner,
-            parent=parent,
-            intent=stamp(request),
-            waits_for=waits_for,
-        )
-        admit = Step(
-            f"{owner}-admit-{name}",
-            host,
-            "gateway-admit",
-            request,
-            parent=parent,
-            after=[cleanup.serial],
-        )
-        tunnels[name] = combine(tunnel_to, host._login, admit.result["user"])
-    return tunnels
-
-
-def tunnel_to(login: Login, user: str) -> protocol.Tunnel:
-    return protocol.Tunnel(login.host.address, login.host.port, user, login.host.host_key)
+    return [plan.grant(key, limits[label]) for label, key in cleaned.items()]

@@ -6,17 +6,12 @@ from datetime import datetime
 
 from ..inference.openai_api import Json
 from ..node import protocol
-from ..node.protocol.errors import Failure
 from ..ssh import remote_node
-from . import output, prometheus
+from . import output
 from .deployment import Deployment
 
 _OUTCOMES = ("ok", "refused", "failed", "cancelled")
-_COUNTERS = {
-    "prompt": "trtllm_prompt_tokens_total",
-    "generated": "trtllm_generation_tokens_total",
-    "generated_at_least": f"{protocol.METRIC_PREFIX}seen_tokens_total",
-}
+_TOKENS = {"prompt": "prompt_tokens", "generated": "completion_tokens"}
 
 
 def run(args: Namespace) -> int:
@@ -27,55 +22,47 @@ def run(args: Namespace) -> int:
         counted = remote_node.call(session, "usage", request, seconds=600)
     if counted["since"] > time.time() - args.since + 60:
         notes.append("The host's journal goes back no further than that.")
+    rows = [row | {"requests": sum(row[each] for each in _OUTCOMES)} for row in counted["rows"]]
     if not counted["by_key"]:
-        notes.append("With no gateway there are no keys, so these are the engine's own counts.")
-    try:
-        tokens = _tokens(deployment, args.since)
-    except Failure as error:
-        tokens = {}
-        notes.append(str(error))
+        notes.append("With no gateway, these are the engine's counts: it has no keys or tokens.")
+    elif uncounted := sum(row["uncounted"] for row in rows):
+        notes.append(f"The tokens of {uncounted:,} requests are left out: their answers gave none.")
+    for row in rows:
+        if not counted["by_key"] or (row["uncounted"] and not row["prompt_tokens"]):
+            row |= dict.fromkeys(_TOKENS.values())
+    since = datetime.fromtimestamp(counted["since"]).astimezone()
     report = {
-        "since": datetime.fromtimestamp(counted["since"])
-        .astimezone()
-        .isoformat(timespec="seconds"),
-        "requests": [row | {"requests": sum(map(row.get, _OUTCOMES))} for row in counted["rows"]],
-        "tokens": tokens,
+        "since": since.isoformat(timespec="seconds"),
+        "requests": rows,
+        "tokens": _by_model([row for row in rows if row["prompt_tokens"]]),
         "notes": notes,
     }
     (output.print_json if args.json else _show)(report)
     return 0
 
 
-def _tokens(deployment: Deployment, seconds: int) -> dict[str, Json]:
-    """Token counts by model. There are none by key, since the gateway does not read answers."""
-    if not deployment.prometheus:
-        raise Failure("Tokens are counted only with `monitoring: true`.")
-    tokens: dict[str, Json] = {}
-    with prometheus.connect(deployment) as ask:
-        for name, counter in _COUNTERS.items():
-            for series in ask("query", query=f"sum by (model) (increase({counter}[{seconds}s]))"):
-                of_model = tokens.setdefault(series["metric"]["model"], dict.fromkeys(_COUNTERS))
-                of_model[name] = round(float(series["value"][1]))
-    return tokens
+def _by_model(rows: list[Json]) -> dict[str, Json]:
+    return {
+        model: {
+            name: sum(row[column] for row in rows if row["model"] == model)
+            for name, column in _TOKENS.items()
+        }
+        for model in dict.fromkeys(row["model"] for row in rows)
+    }
 
 
 def _show(report: Json) -> None:
     print(f"Since {report['since']}\n")
-    counts = ("requests", *_OUTCOMES)
+    counts = ("requests", *_OUTCOMES, *_TOKENS.values())
+    headings = ("key", "model", "requests", *_OUTCOMES, "prompt tokens", "generated tokens")
     rows = [
-        (row["key"] or "-", row["model"] or "-", *(f"{row[each]:,}" for each in counts))
+        (row["key"] or "-", row["model"] or "-", *(_number(row[each]) for each in counts))
         for row in report["requests"]
     ]
-    output.print_table(("key", "model", *counts), *rows) if rows else print("No requests.")
-    if report["tokens"]:
-        print()
-        headings = ("model", "prompt tokens", "generated tokens")
-        output.print_table(headings, *(_token_row(*each) for each in report["tokens"].items()))
+    output.print_table(headings, *rows) if rows else print("No requests.")
     for note in report["notes"]:
         output.note(f"\n{note}")
 
 
-def _token_row(model: str, tokens: Json) -> tuple[str, ...]:
-    if tokens["generated"] is None:
-        return model, "-", f"at least {tokens['generated_at_least'] or 0:,}"
-    return model, f"{tokens['prompt'] or 0:,}", f"{tokens['generated']:,}"
+def _number(count: int | None) -> str:
+    return "-" if count is None else f"{count:,}"

@@ -1,10 +1,12 @@
 """Prometheus's alerting rules."""
 
+from collections.abc import Callable
 from typing import Any
 
 from ..node.protocol import METRIC_PREFIX as OUR
 from ..settings.monitoring_options import MonitoringOptions
 
+WATCHDOG = "Watchdog"
 _REPLICA = "host, model, slot"
 _WHERE = "{{ $labels.model }} on {{ $labels.host }}"
 _LOST = 'up{job="host"} == 0'
@@ -40,10 +42,24 @@ def _alert(
     }
 
 
-def rules(options: MonitoringOptions) -> dict[str, Any]:
+def rules(options: MonitoringOptions, reword: Callable[[str], str] = str) -> dict[str, Any]:
     delay = options.alert_after_seconds
-    alerts = [*_of_models(delay), *_of_hosts(delay), _idle(options.idle_hours)]
+    alerts = [*_of_models(delay), *_of_hosts(delay), _idle(options.idle_hours), _watchdog()]
+    for each in alerts:
+        each["annotations"]["description"] = reword(each["annotations"]["description"])
     return {"groups": [{"name": "trtllm-deploy", "rules": alerts}]}
+
+
+def _watchdog() -> dict[str, Any]:
+    return {
+        "alert": WATCHDOG,
+        "expr": "vector(1)",
+        "labels": {"severity": "none"},
+        "annotations": {
+            "summary": "Alerts are being sent",
+            "description": "This always fires. A dead man's switch tells you when it stops.",
+        },
+    }
 
 
 def _of_models(delay: int) -> list[dict[str, Any]]:
@@ -51,22 +67,37 @@ def _of_models(delay: int) -> list[dict[str, Any]]:
         _alert(
             "ModelDown",
             f"{OUR}replica_serving == 0 and {OUR}replica_wanted == 1",
-            *(_REPLICA, delay, "critical", f"{_WHERE} is not generating", _OF_REPLICA),
+            _REPLICA,
+            delay,
+            "critical",
+            f"{_WHERE} is not generating",
+            _OF_REPLICA,
         ),
         _alert(
             "RestartLoop",
             f"round(increase({OUR}replica_restarts_total[1h])) >= 3",
-            *(_REPLICA, 0, "warning", f"{_WHERE} failed 3 or more times in an hour", _OF_REPLICA),
+            _REPLICA,
+            0,
+            "warning",
+            f"{_WHERE} failed 3 or more times in an hour",
+            _OF_REPLICA,
         ),
         _alert(
             "GaveUp",
             f'{OUR}replica_phase{{phase="gave-up"}} and ignoring (phase) {OUR}replica_wanted == 1',
-            *(_REPLICA, 0, "critical", f"{_WHERE} is no longer being restarted", _OF_REPLICA),
+            _REPLICA,
+            0,
+            "critical",
+            f"{_WHERE} is no longer being restarted",
+            _OF_REPLICA,
         ),
         _alert(
             "KvCacheFull",
             f"{OUR}kv_cache_ratio >= 0.9 and {OUR}requests_waiting > 0",
-            *(_REPLICA, delay, "warning", f"{_WHERE} has a full KV cache, and requests wait"),
+            _REPLICA,
+            delay,
+            "warning",
+            f"{_WHERE} has a full KV cache, and requests wait",
             _look_up(
                 "requests_waiting",
                 "{{ . | first | value }} requests are waiting for room in the cache. ",
@@ -78,7 +109,10 @@ def _of_models(delay: int) -> list[dict[str, Any]]:
         _alert(
             "GatewayDown",
             'up{job="gateway"} == 0 and on (host) up{job="host"} == 1',
-            *("host", delay, "critical", "The gateway on {{ $labels.host }} does not answer"),
+            "host",
+            delay,
+            "critical",
+            "The gateway on {{ $labels.host }} does not answer",
             "No client can reach a model. See `journalctl -t trtllm-gateway` there, and run "
             "`pulumi up --refresh`.",
         ),
@@ -90,14 +124,20 @@ def _of_hosts(delay: int) -> list[dict[str, Any]]:
     return [
         _alert(
             "HostLost",
-            *(_LOST, "host", delay, "critical", "{{ $labels.host }} does not answer"),
+            _LOST,
+            "host",
+            delay,
+            "critical",
+            "{{ $labels.host }} does not answer",
             _look_up("peer_diagnosis", _DIAGNOSIS, peer="host")
             + "Check its power and network. If SSH works, see `systemctl status trtllm-exporter`.",
         ),
         _alert(
             "DiskNearlyFull",
             f"{free} < 0.1 * {OUR}disk_bytes and {free} < 50e9",
-            *("host, mount", delay, "warning"),
+            "host, mount",
+            delay,
+            "warning",
             "{{ $labels.mount }} on {{ $labels.host }} is nearly full",
             _look_up(
                 "disk_available_bytes",
@@ -109,7 +149,10 @@ def _of_hosts(delay: int) -> list[dict[str, Any]]:
         ),
         _alert(
             "FabricDown",
-            *(f"{OUR}fabric_up == 0", "host, port", delay, "critical"),
+            f"{OUR}fabric_up == 0",
+            "host, port",
+            delay,
+            "critical",
             "The fabric port {{ $labels.port }} of {{ $labels.host }} is down",
             "It has lost its link or its address, which a model that spans hosts needs. Check the "
             "cable and the host at its other end, then run `pulumi up --refresh`.",
@@ -124,7 +167,10 @@ def _idle(hours: int) -> dict[str, Any]:
     cost = 'It has cost about ${{ . | first | value | printf "%.2f" }} so far. '
     return _alert(
         "RentedVmIdle",
-        *(f"{OUR}rented unless on (head) {busy}", "host", hours * 3600, "warning"),
+        f"{OUR}rented unless on (head) {busy}",
+        "host",
+        hours * 3600,
+        "warning",
         f"The rented VM {{{{ $labels.host }}}} has had no request for {hours} h",
         _look_up("rented_cost_dollars", cost, "Its price is not known. ", host="host")
         + "It bills until `pulumi destroy`.",

@@ -1,77 +1,77 @@
-"""Turns an endpoint's models and keys into the request for the `gateway` verb."""
+"""From an endpoint's settings, replicas and keys to what its gateway is told."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import replace
 
 from ..node import protocol
-from ..settings.access import HAPROXY, Gateway, KeyLimits
-from . import body_reader, proxy_config
-from .routing import Route
+from ..node.protocol import Grant, Route
+from ..settings.access import Gateway, KeyLimits
 
 
-@dataclass(frozen=True)
-class Served:
-    """One replica, and the names by which clients ask for its model."""
-
-    name: str
-    aliases: Sequence[str]
-    upstream: protocol.Upstream
-
-
-@dataclass(frozen=True)
-class Front:
-    """A gateway, apart from what is known only during `up`: keys' values and hosts' addresses."""
-
-    gateway: Gateway
-    port: int
-    public: bool
-    by_model: bool  # False: one model, which answers to any name as its engine does
-    limits: Sequence[KeyLimits] = ()
-
-    def request(
-        self, owner: str, address: str, served: Sequence[Served], keys: Mapping[str, str]
-    ) -> protocol.Gateway:
-        """`address` is the host's. Only the hashes of the `keys` go into the request."""
-        gateway, limits = self.gateway, {each.name: each for each in self.limits}
-        names = [*([address] if self.public else []), *gateway.names, "127.0.0.1"]  # for a tunnel
-        names = list(dict.fromkeys(names)) if gateway.tls else []
-        config = proxy_config.config(
-            gateway,
-            port=self.port,
-            public=self.public,
-            certificate=protocol.certificate_file(names),
-            routes=_routes(served),
-            grants=[
-                proxy_config.Grant(_sha256(key), limits.get(label) or KeyLimits(name=label))
-                for label, key in sorted(keys.items())
-            ],
-            by_model=self.by_model,
+def routes(replicas: Sequence[Route]) -> list[Route]:
+    """Given a route for each replica, makes one for each name, which promises what all can do."""
+    merged = []
+    for name in dict.fromkeys(each.name for each in replicas):
+        same = [each for each in replicas if each.name == name]
+        route = replace(
+            same[0],
+            upstreams=[upstream for each in same for upstream in each.upstreams],
+            aliases=list(dict.fromkeys(alias for each in same for alias in each.aliases)),
+            any_name=all(each.any_name and each.name == name for each in replicas),
+            paused=all(each.paused for each in same),
+            context_length=min(each.context_length for each in same),
+            messages_api=all(each.messages_api for each in same),
         )
-        return protocol.Gateway(
-            owner,
-            HAPROXY if gateway.pins_caddy else gateway.image,
-            self.port,
-            [each.upstream for each in served],
-            config,
-            body_reader.config() if self.by_model else "",
-            names,
-        )
+        merged.append(route)
+    return merged
 
 
-def _sha256(key: str) -> str:
-    return hashlib.sha256(key.encode()).hexdigest()
+def request(
+    owner: str, expose: str, gateway: Gateway, port: int, routes: list[Route], address: str
+) -> protocol.Gateway:
+    """`address` is the host's, as SSH reaches it."""
+    listen = (gateway.listen or "") if expose != "loopback" else ""
+    public = expose != "loopback" and not listen
+    names = [*([address] if public else []), *gateway.names, "127.0.0.1"]  # the last for a tunnel
+    return protocol.Gateway(
+        owner,
+        gateway.image,
+        port,
+        routes,
+        public=public,
+        listen=listen,
+        needs_key=expose == "lan",
+        origins=gateway.origins,
+        tls_names=list(dict.fromkeys(names)) if gateway.tls else [],
+        agents=gateway.agents,
+    )
 
 
-def _routes(served: Sequence[Served]) -> list[Route]:
-    routes = []
-    for name in dict.fromkeys(each.name for each in served):
-        replicas = [each for each in served if each.name == name]
-        aliases = dict.fromkeys(alias for each in replicas for alias in each.aliases)
-        addresses = {each.upstream.name: _address(each.upstream) for each in replicas}
-        routes.append(Route(name, list(aliases), addresses))
-    return routes
+def grant(key: str, limits: KeyLimits) -> Grant:
+    """Only the hash of a key leaves this machine."""
+    return Grant(
+        limits.name,
+        hashlib.sha256(key.encode()).hexdigest(),
+        limits.models,
+        limits.requests_per_minute or 0,
+        limits.expires_at or 0,
+    )
 
 
-def _address(upstream: protocol.Upstream) -> str:
-    return f"unix@{upstream.socket}" if upstream.tunnel else f"127.0.0.1:{upstream.port}"
+def key_changes(old: Sequence[Grant], new: Sequence[Grant]) -> list[str]:
+    """A phrase for each key that changes. What counts is its value, whatever its label."""
+    had, has = ({each.sha256: each for each in grants} for grants in (old, new))
+    stopped = {each.label for each in old if each.sha256 not in has}
+    started = {each.label for each in new if each.sha256 not in had}
+    phrases = [f"the key {label} stops working" for label in sorted(stopped - started)]
+    for each in new:
+        if not (was := had.get(each.sha256)):
+            ends = ", and its old value stops" if each.label in stopped else ""
+            phrases.append(f"the key {each.label} starts working{ends}")
+            continue
+        if was.label != each.label:
+            phrases.append(f"the key {was.label} goes on working as {each.label}")
+        if replace(was, label=each.label) != each:
+            phrases.append(f"the key {each.label} gets new limits")
+    return phrases

@@ -1,19 +1,17 @@
 """What Prometheus scrapes, and how it and Alertmanager are run."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import urlsplit
 
 import yaml
 
 from ..node import protocol
 from ..settings.monitoring_options import MonitoringOptions
-from . import alerts
+from . import alerts, receivers
 
 SCRAPE_SECONDS = 5
 ALERTMANAGER_MIB = 96
-_WEBHOOK_FILE = "/etc/alertmanager/webhook"  # so that Alertmanager's API does not show the URL
 
 
 @dataclass(frozen=True)
@@ -51,14 +49,25 @@ def targets(options: MonitoringOptions, hosts: list[Watched]) -> list[dict[str, 
 
 
 def services(
-    options: MonitoringOptions, scraped: list[dict[str, Any]], webhook: str
+    options: MonitoringOptions,
+    scraped: list[dict[str, Any]],
+    rules: str,
+    webhook: str = "",
+    heartbeat: str = "",
 ) -> list[protocol.Service]:
     if not options.prometheus:
         return []
-    return [_alertmanager(options, webhook), _prometheus(options, scraped)]
+    return [_alertmanager(options, webhook, heartbeat), _prometheus(options, scraped, rules)]
 
 
-def _prometheus(options: MonitoringOptions, scraped: list[dict[str, Any]]) -> protocol.Service:
+def rules_file(options: MonitoringOptions, reword: Callable[[str], str] = str) -> str:
+    """`reword` is applied to each alert's description."""
+    return _dump(alerts.rules(options, reword))
+
+
+def _prometheus(
+    options: MonitoringOptions, scraped: list[dict[str, Any]], rules: str
+) -> protocol.Service:
     interval, alertmanager = f"{SCRAPE_SECONDS}s", f"127.0.0.1:{options.alertmanager_port}"
     config = {
         "global": {"scrape_interval": interval, "evaluation_interval": interval},
@@ -75,47 +84,47 @@ def _prometheus(options: MonitoringOptions, scraped: list[dict[str, Any]]) -> pr
         "--query.max-samples=2000000",
         "--query.max-concurrency=4",
     ]
-    files = {"prometheus.yml": _dump(config), "alerts.yml": _dump(alerts.rules(options))}
+    files = {"prometheus.yml": _dump(config), "alerts.yml": rules}
     return protocol.Service(
         "prometheus", options.prometheus_image, options.port, options.memory_mib, arguments, files
     )
 
 
-def _alertmanager(options: MonitoringOptions, webhook: str) -> protocol.Service:
+def _alertmanager(options: MonitoringOptions, webhook: str, heartbeat: str) -> protocol.Service:
+    beat = {
+        "receiver": "heartbeat",
+        "matchers": [f"alertname={alerts.WATCHDOG}"],
+        "group_wait": "0s",
+        "group_interval": "1m",
+        "repeat_interval": "50s",  # checked at each `group_interval`
+    }
     route = {
-        "receiver": "webhook",
-        "group_by": ["alertname", "host", "slot"],
+        "receiver": protocol.ALERT_RECEIVER,
+        "group_by": ["alertname", "host", "slot", "test"],
         "group_wait": "2s",
         "group_interval": "10s",
         "repeat_interval": "4h",
+        "routes": [beat],
     }
-    receiver = {"name": "webhook"} | (_delivery(options, webhook) if webhook else {})
+    chosen = {
+        protocol.ALERT_RECEIVER: receivers.of(webhook, options.webhook_format) if webhook else None,
+        "heartbeat": receivers.heartbeat(heartbeat) if heartbeat else None,
+    }
+    listed = [each.named(name) if each else {"name": name} for name, each in chosen.items()]
     port = options.alertmanager_port
     arguments = [
         "--config.file=/etc/alertmanager/alertmanager.yml",
         f"--web.listen-address=127.0.0.1:{port}",
         "--storage.path=/alertmanager",
         "--cluster.listen-address=",  # else it listens for other Alertmanagers, on every address
+        "--enable-feature=receiver-name-in-metrics",  # for the self-test
     ]
-    files = {
-        "alertmanager.yml": _dump({"route": route, "receivers": [receiver]}),
-        "webhook": webhook,
-    }
+    files = {"alertmanager.yml": _dump({"route": route, "receivers": listed})}
+    for each in chosen.values():
+        files |= each.files if each else {}
     return protocol.Service(
         "alertmanager", options.alertmanager_image, port, ALERTMANAGER_MIB, arguments, files
     )
-
-
-def _delivery(options: MonitoringOptions, webhook: str) -> dict[str, Any]:
-    usual = "slack" if urlsplit(webhook).hostname == "hooks.slack.com" else "alertmanager"
-    if (options.webhook_format or usual) == "alertmanager":
-        return {"webhook_configs": [{"url_file": _WEBHOOK_FILE, "send_resolved": True}]}
-    message = {
-        "title": "{{ .Status | toUpper }}: {{ .CommonLabels.alertname }}",
-        "text": "{{ range .Alerts }}{{ .Annotations.summary }}\n"
-        "{{ .Annotations.description }}\n{{ end }}",
-    }
-    return {"slack_configs": [{"api_url_file": _WEBHOOK_FILE, "send_resolved": True, **message}]}
 
 
 def _dump(document: object) -> str:

@@ -30,6 +30,8 @@ def check_exposure(settings: Settings, secrets: Collection[str]) -> Findings:
         found += check_gateway(settings.gateway, port, engines)
     elif settings.gateway != Gateway():
         found.warnings.append("gateway: has no effect without expose: lan; set that, or remove it")
+    if settings.gateway.listen and settings.expose == "loopback":
+        found.errors.append("gateway.listen: needs expose: lan; set that, or remove this")
     if settings.expose == "lan" and not labels:
         found.errors.append(
             "apiKey: expose: lan needs it; run `pulumi config set --secret apiKey`, or have one "

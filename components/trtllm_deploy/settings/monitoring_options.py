@@ -6,6 +6,11 @@ from typing import Annotated, Literal
 from pydantic import Field, TypeAdapter
 
 from .fields import Count, Findings, Image, Model, Port
+from .secrets import ALERT_URLS
+
+WebhookFormat = Literal[
+    "alertmanager", "slack", "discord", "teams", "telegram", "rocketchat", "ntfy"
+]
 
 
 class MonitoringOptions(Model):
@@ -41,10 +46,10 @@ class MonitoringOptions(Model):
     idle_hours: Annotated[Count, Field(le=8760)] = Field(
         default=3, description="How long a rented VM has no request before its alert is sent."
     )
-    webhook_format: Literal["alertmanager", "slack"] | None = Field(
+    webhook_format: WebhookFormat | None = Field(
         default=None,
-        description="What `alertWebhook` takes: `alertmanager` or `slack`. "
-        "Default: `slack` for hooks.slack.com.",
+        description="What `alertWebhook` takes: `slack`, `discord`, `teams`, `telegram`, "
+        "`rocketchat`, `ntfy` or `alertmanager`. Default: by its URL, else the last.",
     )
     prometheus_image: Image = Field(
         default="prom/prometheus:v2.53.3", description="Pinned by tag or digest."
@@ -85,8 +90,12 @@ def check_ports(
     )
 
 
+def check_webhooks(options: MonitoringOptions | None, secrets: Collection[str]) -> Findings:
+    """`secrets` has the names of those that are set."""
+    needed = "monitoring.prometheus" if options else "monitoring"
+    unused = [] if options and options.prometheus else [n for n in ALERT_URLS if n in secrets]
+    return Findings(warnings=[f"{n}: no alert is sent unless {needed} is true" for n in unused])
+
+
 def check_webhook(options: MonitoringOptions | None, *, has_webhook: bool) -> Findings:
-    if has_webhook and not (options and options.prometheus):
-        needed = "monitoring.prometheus" if options else "monitoring"
-        return Findings(warnings=[f"alertWebhook: no alert is sent unless {needed} is true"])
-    return Findings()
+    return check_webhooks(options, ["alertWebhook"] if has_webhook else [])

@@ -14,10 +14,12 @@ SECRETS = {
     "apiKey": "A bearer token for the gateway: 16 or more of `A-Za-z0-9._~+/=-`. "
     "Further keys are named `apiKey-<label>`.",
     "alertWebhook": "The URL to which `monitoring` posts its alerts.",
+    "alertHeartbeat": "The URL of a dead man's switch, which `monitoring` calls every minute.",
     "registryPassword": "The password or NGC key of a registry that needs a login.",
     "massedComputeToken": "A full-access API token, for hosts with `massedCompute`.",
 }
 _URL = r"https?://([\w.~%:-]+@)?([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?([/?][!-~]*)?"
+ALERT_URLS = ("alertWebhook", "alertHeartbeat")
 PER_HOST = "sudoPassword-"
 DEFAULT_LABEL = "default"  # the label of the secret `apiKey`
 
@@ -58,7 +60,7 @@ def clean_secret(key: str, value: str) -> str:
         if not re.fullmatch(r"[!-~]+", token):
             raise ValueError("paste the token alone, with no spaces or special characters in it")
         return token
-    if key == "alertWebhook":
+    if key in ALERT_URLS:
         if not re.fullmatch(_URL, url := trim(value), re.ASCII):
             raise ValueError("paste one URL that starts with https:// or http://, with no spaces")
         return url

@@ -2,5 +2,5 @@
 
 from ..protocol import paths
 
-FOLDER = paths.STATE / "monitoring"  # for root only: it has the tunnels' key and the webhook's URL
+FOLDER = paths.STATE / "monitoring"  # for root only: it has the webhook's URL
 APPLIED = FOLDER / "applied.json"

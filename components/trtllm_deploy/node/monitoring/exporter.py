@@ -3,29 +3,24 @@
 /metrics          this host's samples
 /engines/SLOT     an engine's own metrics
 /gateway          HAProxy's own metrics
-/hosts/NAME/...   on the first host: those paths of another host, through an SSH tunnel
+/hosts/NAME/...   on the first host: those paths of another host, over the link
 """
 
 import contextlib
 import itertools
-import subprocess
-import threading
-import time
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from .. import protocol
-from ..host import system
-from ..host.tunnel_key import TunnelKey
-from ..protocol import Sample, Slot, paths
+from ..host import local_http, system
+from ..protocol import Sample, Slot
 from ..protocol.errors import Failure
 from ..serving import gateway
-from . import APPLIED, FOLDER, devices, iterations, local_http, replicas, requests
+from ..serving.links import reports
+from . import APPLIED, devices, iterations, replicas
 from .sampler import Sampler
 
-# The key needs no command. `node` has no such verb, so a login that asks for one just fails.
-KEY = TunnelKey(FOLDER, command=f"{paths.NODE} metrics-only")
 _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 
 
@@ -44,33 +39,10 @@ def exposition(samples: Iterable[Sample]) -> bytes:
     return "".join(f"{line}\n" for line in lines).encode(errors="replace")
 
 
-class Peer:
-    """Keeps a tunnel open to another host's exporter."""
-
-    def __init__(self, name: str, tunnel: protocol.Tunnel, port: int) -> None:
-        self._name, self._problem = name, ""
-        self._socket = FOLDER / f"{protocol.digest(name)}.sock"
-        command = KEY.login(tunnel, "-N", "-L", f"{self._socket}:127.0.0.1:{port}")
-        threading.Thread(target=self._keep_open, args=[command], daemon=True).start()
-
-    def _keep_open(self, command: list[str]) -> None:
-        while True:
-            with system.start(command, subprocess.PIPE) as ssh:
-                for line in ssh.stdout or ():
-                    self._problem = line.decode(errors="replace").strip()
-            time.sleep(2)
-
-    def get(self, path: str) -> bytes:
-        try:
-            body = local_http.get(self._socket, path)
-        except Failure as error:
-            raise Failure(self._problem or str(error)) from None
-        self._problem = ""
-        return body
-
-    def diagnosis(self) -> Iterator[Sample]:
-        if self._problem:
-            yield Sample("peer_diagnosis", 1, {"peer": self._name, "diagnosis": self._problem})
+def _link_problems(hosts: list[str]) -> Iterator[Sample]:
+    for heard in map(reports.heard, hosts):
+        if heard.problem:
+            yield Sample("peer_diagnosis", 1, {"peer": heard.host, "diagnosis": heard.problem})
 
 
 def serve(port: int, answer: Callable[[str], bytes]) -> ThreadingHTTPServer:
@@ -108,15 +80,12 @@ def export_metrics() -> None:
     wanted = request.measure
     sampler = Sampler(wanted, host_seconds=5)
     sampler.add("disks", devices.disks, 5)
-    sampler.add("requests", requests.Counts(wanted.models), 1)
     if wanted.fabric:
         sampler.add("fabric", partial(devices.fabric, wanted.fabric), 5)
     if wanted.rental:
         sampler.add("rental", partial(devices.rental, wanted.rental), 5)
-    peers = {
-        protocol.peer_path(n): Peer(n, each, request.port) for n, each in request.peers.items()
-    }
-    sampler.add("tunnels", lambda: [s for each in peers.values() for s in each.diagnosis()], 1)
+    sampler.add("links", partial(_link_problems, request.peers), 1)
+    peers = {protocol.peer_path(n): protocol.link_socket(n, request.port) for n in request.peers}
     routes: dict[str, Callable[[], bytes]] = {
         "/metrics": lambda: exposition(sampler.samples()),
         "/gateway": partial(local_http.get, gateway.FOLDER / "metrics.sock", "/metrics"),
@@ -125,6 +94,8 @@ def export_metrics() -> None:
 
     def answer(path: str) -> bytes:
         prefix = "/".join(path.split("/")[:3])
-        return peers[prefix].get(path.removeprefix(prefix)) if prefix in peers else routes[path]()
+        if prefix in peers:
+            return local_http.get(peers[prefix], path.removeprefix(prefix))
+        return routes[path]()
 
     serve(request.port, answer).serve_forever()

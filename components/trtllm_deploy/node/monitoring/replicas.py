@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from .. import protocol
 from ..artifacts import holds
-from ..host import system, systemd
+from ..host import jobs, system, systemd
 from ..protocol import Sample, Slot
 from ..serving import releases, stage
 from .iterations import Engine
@@ -33,7 +33,9 @@ def supervisor(slot: Slot, labels: dict[str, str]) -> Iterator[Sample]:
 
 
 def _is_changing(slot: Slot) -> bool:
-    return slot.trial.exists() and system.read(slot.trial) != system.read(slot.current)
+    """Only while `activate` runs: one that was killed leaves its trial behind."""
+    is_tried = system.read(slot.trial) not in ("", system.read(slot.current))
+    return is_tried and systemd.is_active(jobs.PREFIX + slot.job("activate"))
 
 
 def diagnosis(status: releases.Status) -> str:
@@ -64,7 +66,6 @@ class Load:
             with holds.lock("step records", self._slot.name):
                 gauges = self._engine.look()
         yield from (Sample(name, value, self._labels) for name, value in gauges.items())
-        yield Sample("seen_tokens_total", self._engine.seen_tokens, self._labels)
 
     def _find_engine(self) -> Engine:
         running = release(self._slot)
@@ -74,5 +75,4 @@ class Load:
             int(system.run("docker", "inspect", "--format", "{{.State.Pid}}", name)),
             has_steps="enable_iter_perf_stats: true" in options,
             has_own_metrics=protocol.ENGINE_METRICS in options,
-            seen_tokens=self._engine.seen_tokens,
         )

@@ -11,7 +11,7 @@ from functools import partial
 from .. import protocol
 from ..diagnosis.messages import describe
 from ..protocol import Sample, Slot
-from . import devices, replicas
+from . import devices, replicas, requests
 
 Source = Callable[[], Iterable[Sample]]
 STALE_SECONDS = 60
@@ -22,6 +22,7 @@ class Sampler:
         self._latest: dict[str, tuple[float, list[Sample] | None]] = {}
         self.add("gpus", devices.gpus, host_seconds)
         self.add("memory", devices.memory, host_seconds)
+        self.add("requests", requests.Counts(wanted.models), 1)
         for name, model in wanted.models.items():
             slot, labels = Slot(name), {"model": model, "slot": name}
             self.add(f"supervisor {name}".strip(), partial(replicas.supervisor, slot, labels), 2)

@@ -3,13 +3,15 @@
 import dataclasses
 import os
 import socket
+from collections.abc import Collection
 from pathlib import Path
 
 from .. import protocol
 from ..artifacts import images
-from ..host import docker, ledger, system, systemd
+from ..host import docker, ledger, local_http, system, systemd
 from ..protocol.errors import Failure
-from . import APPLIED, FOLDER, exporter, local_http
+from ..serving.links import far_end, near_end
+from . import APPLIED, FOLDER
 
 PART = "monitoring"
 UNIT_NAME = "trtllm-exporter"
@@ -17,19 +19,15 @@ NOBODY = 65534
 UNIT = systemd.service_text(
     "Metrics of this host and its models, for Prometheus",
     "export-metrics",
-    *("Nice=10", "MemoryMax=256M", "OOMScoreAdjust=900"),
+    "Nice=10",
+    "MemoryMax=256M",
+    "OOMScoreAdjust=900",
 )
 
 
-def monitor_keygen(request: dict[str, str]) -> dict[str, str]:
-    ledger.hold(PART, request["owner"])
-    return {"key": exporter.KEY.make(PART)}
-
-
-def monitor(request: protocol.Monitor) -> dict[str, str]:
-    """Returns the user that the first host is to log in as."""
+def monitor(request: protocol.Monitor) -> None:
     ledger.hold(PART, request.owner)
-    ledger.own(PART, FOLDER)
+    ledger.own("host", FOLDER)  # so that Prometheus's samples stay until the host leaves the stack
     FOLDER.mkdir(0o700, parents=True, exist_ok=True)
     try:
         _prepare(request)
@@ -39,7 +37,6 @@ def monitor(request: protocol.Monitor) -> dict[str, str]:
             _run(wanted) if wanted else _remove(program)
     except Failure as error:
         raise Failure(f"{error}\nOnly monitoring is affected: the models run as before.") from None
-    return {"user": ledger.account().pw_name}
 
 
 def _ports(request: protocol.Monitor | None) -> set[int]:
@@ -61,7 +58,8 @@ def _prepare(request: protocol.Monitor) -> None:
 
 
 def _start_exporter(request: protocol.Monitor) -> None:
-    exporter.KEY.admit(PART, request.key, [request.port])
+    ledger.write(PART, far_end.EXPORTER_PORT, str(request.port))
+    near_end.keep(PART, request.peers)
     services = [dataclasses.replace(each, files={}) for each in request.services]
     ledger.write(PART, APPLIED, protocol.encode(dataclasses.replace(request, services=services)))
     systemd.stop(UNIT_NAME)
@@ -69,26 +67,16 @@ def _start_exporter(request: protocol.Monitor) -> None:
     if not system.wait(lambda: local_http.answers(request.port, "/metrics"), 30):
         log = system.attempt("journalctl", "-u", UNIT_NAME, "-n", "10", "-o", "cat")
         raise system.failed("The exporter did not start", log.stdout)
-    for name, tunnel in request.peers.items():
-        _prove_tunnel(request.port, name, tunnel)
-
-
-def _prove_tunnel(port: int, name: str, tunnel: protocol.Tunnel) -> None:
-    path = f"{protocol.peer_path(name)}/metrics"
-    system.wait(lambda: local_http.answers(port, path), 15)
-    try:
-        local_http.get(port, path)
-    except Failure as error:
-        raise Failure(
-            f"This host cannot read the metrics of {name} through SSH to {tunnel.address}, port "
-            f"{tunnel.port}. {error}\nGive {name} an `ssh` address that this host can reach too, "
-            "and do not turn AllowTcpForwarding off in its sshd."
-        ) from None
+    for name in request.peers:
+        near_end.require(name)
+        near_end.require_port(name, request.port, "/metrics")
 
 
 def _run(service: protocol.Service) -> None:
     name, folder = f"trtllm-{service.program}", FOLDER / service.program
     stamp, changed = protocol.digest(service), False
+    ledger.own(PART, *_disposable(service.program))
+    _forget_files(folder, keep=service.files)
     for file, text in service.files.items():
         changed |= ledger.write(PART, folder / "config" / file, text)
     running = docker.containers().get(name) == "running"
@@ -104,15 +92,25 @@ def _start(name: str, folder: Path, service: protocol.Service) -> None:
     program, memory = service.program, service.memory_mib
     (folder / "data").mkdir(exist_ok=True)
     os.chown(folder / "data", NOBODY, NOBODY)
-    system.run(
-        *docker.run_command(name, "--detach", "--restart", "always", "--network", "host"),
-        *("--user", f"{NOBODY}:{NOBODY}", "--cap-drop", "ALL", "--read-only"),
+    options = [
+        "--detach",
+        "--restart=always",
+        "--network=host",
+        f"--user={NOBODY}:{NOBODY}",
+        "--cap-drop=ALL",
+        "--read-only",
+        "--log-driver=local",
         # A Spark's memory is also its GPU's. If that runs out, the kernel is to end these first.
-        *(f"--memory={memory}m", f"--memory-swap={memory}m", "--oom-score-adj=1000"),
-        *(f"--env=GOMEMLIMIT={memory * 3 // 4}MiB", "--env=GOMAXPROCS=2", "--log-driver=local"),
-        *(f"--volume={folder}/config:/etc/{program}:ro", f"--volume={folder}/data:/{program}"),
-        *(protocol.local_name(service.image), *service.arguments),
-    )
+        "--oom-score-adj=1000",
+        f"--memory={memory}m",
+        f"--memory-swap={memory}m",
+        f"--env=GOMEMLIMIT={memory * 3 // 4}MiB",
+        "--env=GOMAXPROCS=2",
+        f"--volume={folder}/config:/etc/{program}:ro",
+        f"--volume={folder}/data:/{program}",
+    ]
+    image = protocol.local_name(service.image)
+    system.run(*docker.run_command(name, *options), image, *service.arguments)
 
     def is_ready() -> bool:
         return local_http.answers(service.port, "/-/ready")
@@ -133,11 +131,24 @@ def _stop(name: str) -> None:
         docker.remove(name)
 
 
+def _disposable(program: str) -> list[Path]:
+    """All of a program's files but Prometheus's samples."""
+    folder = FOLDER / program
+    return [folder / "config", folder / "stamp"] if program == "prometheus" else [folder]
+
+
+def _forget_files(folder: Path, keep: Collection[str] = ()) -> None:
+    for file in folder.glob("config/*"):
+        if file.name not in keep:
+            system.remove(file)
+            ledger.forget("file", file)
+
+
 def _remove(program: str) -> None:
     name, folder = f"trtllm-{program}", FOLDER / program
-    if folder.exists():
-        docker.remove(name)
+    if (folder / "config").exists():
+        _stop(name)
         ledger.forget("container", name)
-        for file in folder.glob("config/*"):
-            ledger.forget("file", file)
-        system.remove(folder)
+        _forget_files(folder)
+        for each in _disposable(program):
+            system.remove(each)

@@ -21,7 +21,7 @@ class Grant:
 
 
 @dataclass(frozen=True)
-class Keys:
+class Grants:
     owner: str
     grants: list[Grant]
 
@@ -43,7 +43,7 @@ class Upstream:
     @property
     def id(self) -> str:
         """Unique, even while one slot takes over the port of another."""
-        return f"{self.name}:{codec.digest(self.host, self.slot)}"
+        return f"{self.port}:{codec.digest(self.host if self.remote else '', self.slot)}"
 
     @property
     def address(self) -> str:
@@ -89,17 +89,23 @@ class Gateway:
 
 
 @dataclass(frozen=True)
+class Routed:
+    """The replicas that the gateway must be sending requests to, by the end of an `up`."""
+
+    upstreams: list[Upstream]
+
+
+@dataclass(frozen=True)
 class Admit:
-    """Lets the key of the host `owner` reach these ports of another host's loopback."""
+    """Lets the host `owner` link to another."""
 
     owner: str
     key: str
-    ports: list[int]
 
 
 @dataclass(frozen=True)
 class Connect:
-    """How the host `owner` logs in to `host`, and the ports that it forwards."""
+    """How the host `owner` logs in to `host`."""
 
     owner: str
     host: str
@@ -107,7 +113,16 @@ class Connect:
     port: int
     host_key: str
     user: str
-    ports: list[int]
+
+
+def link_part(host: str) -> str:
+    """The part of the ledger for a link to `host`."""
+    return f"link@{host}"
+
+
+def link_login_part(host: str) -> str:
+    """The part of the ledger for a link from `host`."""
+    return f"link-login@{host}"
 
 
 def link_socket(host: str, port: int) -> Path:

@@ -3,9 +3,8 @@
 from dataclasses import dataclass, field
 from urllib.parse import quote
 
-from .proxy import Tunnel
-
 METRIC_PREFIX = "trtllm_deploy_"
+ALERT_RECEIVER = "alerts"  # Alertmanager's, for all but the heartbeat
 # A name that ends in _total is a counter. The others are gauges.
 METRICS = {
     "replica_wanted": "1 unless `running` is false or `pulumi up` is changing the replica.",
@@ -14,8 +13,8 @@ METRICS = {
     "replica_restarts_total": "Failed runs of the current release.",
     "replica_load_seconds": "How long the last start took to generate.",
     "replica_diagnosis": "1, with the supervisor's account of the last failure in `diagnosis`.",
-    "tokens_per_second": "Tokens generated each second, estimated from the engine's steps.",
-    "seen_tokens_total": "Tokens generated in the steps that were read: a lower bound.",
+    "tokens_per_second": "Tokens generated each second, in the answers that ended lately.",
+    "tokens_total": "Tokens in the gateway's answers, by `key` label, `model` and `kind`.",
     "first_token_seconds": "The mean time to the first token, over the latest requests.",
     "requests_running": "Requests in the engine's batch.",
     "requests_waiting": "Requests that wait for a place in the batch.",
@@ -36,7 +35,7 @@ METRICS = {
     "fabric_bytes_total": "Traffic on a fabric `port`, by `direction` and `transport`.",
     "rented": "1 on a rented VM. `head` is the host that takes the requests for its GPUs.",
     "rented_cost_dollars": "The VM's price at launch, times the hours since.",
-    "peer_diagnosis": "1, with the reason why the tunnel to a `peer` is closed in `diagnosis`.",
+    "peer_diagnosis": "1, with the reason why the link to a `peer` is closed in `diagnosis`.",
     "source_up": "0 if the exporter cannot read a `source`, such as the GPUs.",
 }
 
@@ -79,8 +78,7 @@ class Monitor:
     owner: str
     port: int  # the exporter's, on the loopback of every host
     measure: Measure
-    key: str = ""  # on a peer: the first host's public key
-    peers: dict[str, Tunnel] = field(default_factory=dict)  # on the first host, by name
+    peers: list[str] = field(default_factory=list)  # on the first host: the others
     services: list[Service] = field(default_factory=list)
 
 

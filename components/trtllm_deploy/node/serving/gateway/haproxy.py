@@ -26,6 +26,9 @@ class Instance:
     def file(self, suffix: str) -> Path:
         return self.folder / f"{self.stem}.{suffix}"
 
+    def is_running(self) -> bool:
+        return docker.containers().get(self.container) == "running"
+
     def is_up(self) -> bool:
         # A master that is still starting may take the question and never answer it.
         return "Uptime" in self._ask("@1 show info", seconds=1)
@@ -51,28 +54,42 @@ class Instance:
 MAIN = Instance("trtllm-gateway", "haproxy")
 # Without this flag, HAProxy would keep the reader's large buffers for reuse.
 READER = Instance("trtllm-gateway-reader", "reader", ("-dMno-global",))
+_OPTIONS = [
+    "--detach",
+    "--restart=always",
+    "--network=host",
+    "--user=0:0",  # for the links' sockets, and for ports below 1024
+    "--cap-drop=ALL",
+    "--cap-add=NET_BIND_SERVICE",
+    "--read-only",
+    "--log-driver=journald",
+    f"--volume={FOLDER}:{FOLDER}",
+    f"--volume={protocol.LINK_SOCKETS}:{protocol.LINK_SOCKETS}",
+    f"--workdir={FOLDER}",
+    "--entrypoint=haproxy",
+]
 
 
-def run(instance: Instance, image: str, config: str, *, changed: bool) -> None:
-    """`changed` asks for a reload even if the file already has this `config`."""
-    changed |= ledger.write("gateway", instance.file("cfg"), config, 0o600)
-    running = docker.containers().get(instance.container) == "running"
-    same = system.read(instance.file("image")) == image
-    if not (running and same and system.wait(instance.is_up, 5)):
-        system.remove(instance.file("image"))
+def run(instance: Instance, image: str, contents: str) -> None:
+    """`contents` is a hash of the files that it reads."""
+    running, loaded = instance.is_running(), instance.file("loaded")
+    started = protocol.digest(image, _OPTIONS)
+    if not (
+        running
+        and system.read(instance.file("started")) == started
+        and system.wait(instance.is_up, 5)
+    ):
+        system.remove(instance.file("started"))
         _replace(instance, image, running=running)
-        system.write(instance.file("image"), image)
-    elif changed:
+        system.write(instance.file("started"), started)
+    elif system.read(loaded) != contents:
+        system.remove(loaded)
         instance.reload()
-
-
-def retire(instance: Instance) -> None:
-    if ledger.read().find("container", instance.container):
-        _finish(instance.container)
+    system.write(loaded, contents)
 
 
 def _replace(instance: Instance, image: str, *, running: bool) -> None:
-    """Starts the new container beside the old. HAProxy and 0.1.0's Caddy can share their port."""
+    """Starts the new container beside the old, with which it shares its port."""
     name, former = instance.container, f"{instance.container}-former"
     ledger.note("gateway", "container", name)
     if running:
@@ -94,23 +111,16 @@ def _start(instance: Instance, image: str) -> None:
     name = instance.container
     system.remove(instance.file("master"))
     any_address = "::" if Path("/proc/net/if_inet6").exists() else "0.0.0.0"
-    system.run(
-        *docker.run_command(name, "--detach", "--restart", "always", "--network", "host"),
-        # Linux lets only one user share a port, and 0.1.0's gateway ran as root.
-        *("--user", "0:0", "--cap-drop", "ALL", "--cap-add", "NET_BIND_SERVICE", "--read-only"),
-        *("--log-driver", "journald", "--log-opt", f"tag={name}"),
-        *("--volume", f"{FOLDER}:{FOLDER}", "--workdir", FOLDER),
-        *("--env", f"ANY_ADDRESS={any_address}", "--entrypoint", "haproxy"),
-        *(protocol.local_name(image), *instance.arguments),
-    )
-    system.wait(lambda: instance.is_up() or docker.containers().get(name) != "running", 30)
+    options = [*_OPTIONS, f"--log-opt=tag={name}", f"--env=ANY_ADDRESS={any_address}"]
+    system.run(*docker.run_command(name, *options), protocol.local_name(image), *instance.arguments)
+    system.wait(lambda: instance.is_up() or not instance.is_running(), 30)
     if not system.wait(instance.is_up, 1):
         log = system.attempt("docker", "logs", "--tail", "10", name)
         raise system.failed(f"HAProxy did not start from {image}", log.stdout + log.stderr)
 
 
 def _finish(name: str) -> None:
-    """Sends the stop signal. HAProxy or Caddy then stops listening, and exits once it is idle."""
+    """Sends the stop signal. HAProxy then stops listening, and exits once it is idle."""
     ledger.note("gateway", "leftover", name)
     ledger.forget("container", name)
     if docker.containers().get(name) == "running":

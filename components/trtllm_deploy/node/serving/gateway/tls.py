@@ -8,8 +8,7 @@ from ...host import system
 from ...protocol import paths
 from . import FOLDER
 
-# 0.1.0's Caddy kept its CA here, and clients trust that one already.
-AUTHORITY = paths.GATEWAY_DATA / "caddy/pki/authorities/local"
+AUTHORITY = paths.GATEWAY_DATA / "ca"
 DAYS = 825  # the most that macOS and iOS accept
 RENEW_SECONDS = 365 * 86400
 
@@ -20,35 +19,35 @@ def authority(folder: Path = AUTHORITY) -> str:
         key, certificate = _make(
             "trtllm-deploy gateway CA",
             ["basicConstraints=critical,CA:TRUE", "keyUsage=critical,keyCertSign,cRLSign"],
-            *("-days", "3650"),
+            ["-days", "3650"],
         )
         system.write(folder / "root.key", key, 0o600)
         system.write(folder / "root.crt", certificate)
     return system.read(folder / "root.crt")
 
 
-def issue(names: list[str], folder: Path = FOLDER, signer: Path = AUTHORITY) -> bool:
-    """Makes a certificate for these names, unless a good one is there. Says whether it did."""
+def issue(names: list[str], folder: Path = FOLDER, signer: Path = AUTHORITY) -> str:
+    """The certificate for these names, with its key. It is made unless a good one is there."""
     authority(signer)
     file, root = folder / protocol.certificate_file(names), signer / "root.crt"
     checks = (["x509", "-checkend", str(RENEW_SECONDS), "-in"], ["verify", "-CAfile", str(root)])
     if all(system.attempt("openssl", *check, file).returncode == 0 for check in checks):
-        return False
+        return system.read(file)
     key, certificate = _make(
         "trtllm-deploy gateway",
         [f"subjectAltName={','.join(map(_entry, names))}", "extendedKeyUsage=serverAuth"],
-        *("-days", str(DAYS), "-CA", root, "-CAkey", signer / "root.key"),
+        ["-days", str(DAYS), "-CA", root, "-CAkey", signer / "root.key"],
     )
-    return system.write(file, certificate + key, 0o600)
+    system.write(file, certificate + key, 0o600)
+    return certificate + key
 
 
-def _make(name: str, extensions: list[str], *options: str | Path) -> tuple[str, str]:
+def _make(name: str, extensions: list[str], options: system.Argv) -> tuple[str, str]:
     """A new key and its certificate."""
-    both = system.run(
-        *("openssl", "req", "-x509", "-config", "/dev/null", "-subj", f"/CN={name}", *options),
-        *("-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-noenc", "-keyout", "-"),
-        *(each for extension in extensions for each in ("-addext", extension)),
-    )
+    request = ["openssl", "req", "-x509", "-config", "/dev/null", "-subj", f"/CN={name}"]
+    key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-noenc", "-keyout", "-"]
+    added = [each for extension in extensions for each in ("-addext", extension)]
+    both = system.run(*request, *options, *key, *added)
     start = both.index("-----BEGIN CERTIFICATE-----")
     return both[:start], both[start:]
 

@@ -1,4 +1,4 @@
-"""GET from a server on this host."""
+"""Requests to a server on this host, or at the end of a link."""
 
 import contextlib
 import http.client
@@ -11,6 +11,14 @@ from ..protocol.errors import Failure
 
 def get(server: int | Path, path: str, seconds: float = 4) -> bytes:
     """`server` is a port on loopback, or a Unix socket."""
+    return _request(server, path, None, seconds)
+
+
+def post(server: int | Path, path: str, json_text: str) -> bytes:
+    return _request(server, path, json_text, 4)
+
+
+def _request(server: int | Path, path: str, json_text: str | None, seconds: float) -> bytes:
     is_port = isinstance(server, int)
     try:
         with socket.socket(socket.AF_INET if is_port else socket.AF_UNIX) as sock:
@@ -20,7 +28,10 @@ def get(server: int | Path, path: str, seconds: float = 4) -> bytes:
             sock.connect(("127.0.0.1", server) if is_port else str(server))
             connection = http.client.HTTPConnection("127.0.0.1")
             connection.sock = sock
-            connection.request("GET", path)
+            if json_text is None:
+                connection.request("GET", path)
+            else:
+                connection.request("POST", path, json_text, {"Content-Type": "application/json"})
             reply = connection.getresponse()
             body = reply.read()
     except (OSError, http.client.HTTPException) as error:
