@@ -158,6 +158,9 @@ def _keys(command: ArgumentParser) -> None:
     add = new.add_argument
     add("--model", action="append", help="a model that it may use; repeat for more (default: all)")
     add("--requests-per-minute", type=_count, metavar="N", help="its rate limit (default: none)")
+    add(
+        "--expires", metavar="DATE", help="the day it stops working, as 2027-03-01 (default: never)"
+    )
     add("--replace", action="store_true", help="give an existing key a new value")
     revoke.add_argument("-y", "--yes", action="store_true", help="do not ask")
 
