@@ -7,10 +7,10 @@ This is the only part of `node` that the Pulumi program and the command import.
 
 from .claims import *
 from .codec import *
+from .gateway import *
 from .members import *
 from .metrics import *
 from .places import *
-from .proxy import *
 from .requirements import *
 from .servers import *
 from .slots import *

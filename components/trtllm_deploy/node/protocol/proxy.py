@@ -1,3 +1,0 @@
-"""Moved to `gateway`."""
-
-from .gateway import *  # noqa: F403
