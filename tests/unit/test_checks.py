@@ -56,6 +56,7 @@ class Host:
 
     def __init__(self, root, hub):
         self.root, self.hub, self.free, self.ran = root, hub, 1000 * GB, []
+        self.load = "0, 36, 4.12, 208\n"
         self.answers = {
             GPUS: H100,
             APPS: "",
@@ -75,6 +76,8 @@ class Host:
     def attempt(self, *argv, **_):
         command = " ".join(map(str, argv))
         self.ran.append(command)
+        if "clocks.sm" in command:
+            return subprocess.CompletedProcess(argv, 0, self.load, "")
         [answer] = [value for key, value in self.answers.items() if command.startswith(key)]
         answer = answer() if callable(answer) else answer
         if isinstance(answer, str):
@@ -417,3 +420,20 @@ def test_a_share_is_turned_into_tokens_of_kv_cache(host):
         checks.size_cache(replace(request, memory_share=20 * GB))
     host.write("model/config.json", json.dumps(LLAMA | {"hybrid_override_pattern": "M*"}))
     assert checks.size_cache(replace(request, cache_tokens=4096)) == {"tokens": 4096}
+
+
+@pytest.mark.parametrize(
+    ("gpu", "load", "warned"),
+    [
+        (GB10, "96, 45, 14.0, 700", True),
+        (GB10, "96, 60, 45.0, 2405", False),
+        (GB10, "0, 36, 4.1, 208", False),
+        (GB10, "96, 95, 40.0, 700", False),  # throttled by heat, which unplugging does not cure
+        (GB10, "96, 45, [N/A], [N/A]", False),
+        (H100, "96, 45, 300.0, 700", False),
+    ],
+)
+def test_a_spark_that_is_stuck_at_a_low_clock_is_named(host, gpu, load, warned):
+    host.answers[GPUS], host.load = gpu, f"{load}\n"
+    warnings = host.warnings(gpu="", gpu_pattern="")
+    assert ["700 MHz" in each and "unplug" in each for each in warnings] == [True] * warned

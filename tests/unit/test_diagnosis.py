@@ -65,6 +65,20 @@ LINES = {
     "rdma-timeout": ["NCCL WARN NET/IB: Got completion from peer 10.0.0.2<4> with status=12 len=0"],
     "wrong-interface": ["Open MPI failed to connect to 172.17.0.1 on port 1024"],
     "rank-killed": ["mpirun noticed that process rank 1 on node b exited on signal 9 (Killed)."],
+    "shm-full": [
+        "b:71:71 [0] include/shm.h:48 NCCL WARN Call to posix_fallocate failed : "
+        "No space left on device",
+        "b:71:90 [0] misc/shmutils.cc:72 NCCL WARN Error: failed to extend /dev/shm/nccl-a1B2c3 "
+        "to 9637892 bytes, error: No space left on device (28)",
+        "OSError: [Errno 28] No space left on device: '/dev/shm/psm_1a2b'",
+    ],
+    "no-tokenizer": [
+        "[W] Failed to load hf tokenizer from a/b, encounter error: Cannot reach "
+        "https://hub.example/api/models/a/b: offline mode is enabled."
+    ],
+    "guided-decoding": [
+        "AttributeError: 'Phi4MMForCausalLM' object has no attribute 'vocab_size_padded'"
+    ],
     "disk-full": [
         "failed to register layer: write /usr/lib/libnccl.so: no space left on device",
         'rsync: [receiver] write failed on "/x/blobs/a1": No space left on device (28)',

@@ -1,27 +1,33 @@
 """The supervisor's probe, against small servers on loopback. The rules' clock is the test's."""
 
 import contextlib
-import itertools
 import json
 import socket
 import sys
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-import httpx
 import pytest
 
 from lab.engine.loopback import Loopback
 from lab.observe import TINYLLAMA
 from trtllm_deploy.node import protocol
 from trtllm_deploy.node.host import system
+from trtllm_deploy.node.protocol.capabilities import Capabilities
 from trtllm_deploy.node.serving import probe, rules
 
 TOKENS = {"choices": [{"message": {"content": None}}], "usage": {"completion_tokens": 2}}
 STALL = 0.2
+CONTAINER = protocol.Container("", "", "", "", [], protocol.Weights("org/model"))
+OLDER = (
+    "[1,0]<stdout>:[TRT-LLM] [RANK 0] [I] iter = 7, global_rank = 0, rank = 0, "
+    "currank_total_requests = 0/3, host_step_time = 21.4ms, prev_device_step_time = N/A, "
+    "timestamp = 2026-02-03 10:00:00, num_scheduled_requests: {}, states = {{}}"
+)
+NEWER = "[I] [_torch] iter = 7, global_rank = 0, rank = 0, num_scheduled_requests = {}, kv_cache"
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -30,13 +36,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         self.server.paths.append(self.path)
-        if self.path.startswith("/metrics"):
-            self.reply(200, self.server.metrics())
-        elif self.path.startswith("/prometheus/metrics"):
-            series = 'trtllm_request_success_total{finished_reason="stop"}'
-            self.reply(200, f"{series} {self.server.finished()}.0\n".encode())
-        else:
-            self.reply(200, {"data": [{"id": "org/model"}]})
+        self.reply(200, {"data": [{"id": "org/model"}]})
 
     def do_POST(self):
         self.server.chats.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
@@ -68,8 +68,8 @@ class Engine(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler, bind_and_activate=False)
         self.socket.bind(self.server_address)
         self.port = self.socket.getsockname()[1]
-        self.chat, self.metrics, self.chats, self.paths = (200, TOKENS), list, [], []
-        self.finished, self.options = int, "enable_iter_perf_stats: true\n"
+        self.chat, self.chats, self.paths = (200, TOKENS), [], []
+        self.described = protocol.Server("org/model", "", self.port, [], "", {})
         self.ended, self.now, self.running = threading.Event(), 0, contextlib.ExitStack()
         self.running.callback(self.server_close)
         self.running.callback(self.ended.set)
@@ -82,9 +82,7 @@ class Engine(ThreadingHTTPServer):
         self.running.callback(self.shutdown)
 
     def watch(self):
-        self.probe = probe.Probe(
-            protocol.Server("org/model", "", self.port, [], self.options, {}), self.rules
-        )
+        self.probe = probe.Probe(self.described, self.rules, CONTAINER)
 
     def stop(self):
         self.probe.close()
@@ -122,7 +120,7 @@ def test_it_waits_out_the_load_and_then_asks_for_a_short_generation(engine):
     engine.listen()
     assert system.wait(lambda: engine.rules.serving_since == 1000, 10)
     assert engine.chats[0]["model"] == "org/model"
-    assert engine.chats[0]["max_tokens"] <= 8
+    assert engine.chats[0]["max_tokens"] == 4  # the first header of gpt-oss, and no more
     assert all(path.endswith(probe.MARK) for path in engine.paths)
 
 
@@ -147,27 +145,48 @@ def test_a_front_end_without_workers_stalls_whatever_it_answers(engine, answer):
     assert engine.probe.last_answer.startswith(f"HTTP {answer[0]}")
 
 
-def test_a_queued_probe_is_not_repeated_and_iterations_keep_the_server_alive(engine):
-    numbers = itertools.count()  # two reads in three find that another reader came first
-    engine.metrics = lambda: [] if (number := next(numbers)) % 3 else [{"iter": number}]
+@pytest.mark.parametrize("line", [OLDER, NEWER])
+@pytest.mark.parametrize("scheduled", [0, 3])
+def test_iterations_that_serve_others_keep_a_queued_probe_alive(engine, line, scheduled):
     engine.serve()
     engine.hang()
     asked = len(engine.chats)
     engine.now += rules.SHORTEST_STALL + 1
-    engine.wait_for("metrics", 5)
-    assert engine.rules.verdict() is None
+    assert engine.probe.consumes(line.format(scheduled))
+    assert (engine.rules.verdict() is None) == bool(scheduled)
     assert len(engine.chats) == asked
 
 
-@pytest.mark.parametrize("busy", [True, False])
-def test_finished_requests_count_when_another_reader_takes_every_iteration(engine, busy):
-    engine.options += "return_perf_metrics: true\n"
-    engine.finished = itertools.count(5, busy).__next__
+def test_only_the_probes_own_lines_are_kept_out_of_the_journal(engine):
     engine.serve()
-    engine.hang()
-    engine.now += rules.SHORTEST_STALL + 1
-    engine.wait_for("prometheus", 3)
-    assert (engine.rules.verdict() is None) == busy
+    assert engine.probe.consumes(f'"POST /v1/chat/completions{probe.MARK} HTTP/1.1" 200 OK')
+    assert not engine.probe.consumes('"POST /v1/chat/completions HTTP/1.1" 200 OK')
+    assert not engine.probe.consumes("RuntimeError: failed at iter = 7")
+
+
+def test_a_full_queue_does_not_take_the_replica_out_of_the_gateway(engine):
+    engine.serve()
+    engine.chat = (429, {"message": "The queue is full"})
+    engine.wait_for("chat", 3)
+    assert not engine.rules.overdue
+
+
+def test_an_embedding_model_is_asked_for_a_vector(engine):
+    engine.described = replace(engine.described, capabilities=Capabilities("embed"))
+    engine.chat = (200, {"data": [{"embedding": [0.5]}], "usage": {"prompt_tokens": 1}})
+    engine.serve()
+    assert engine.chats[0] == {"model": "org/model", "input": "Hi"}
+    engine.chat = (200, {"data": []})
+    assert system.wait(lambda: engine.rules.overdue, 10)
+
+
+def test_speculation_is_measured_before_the_model_counts_as_serving(engine):
+    engine.described = replace(engine.described, options="speculative_config:\n  a: 1\n")
+    engine.chat = (200, TOKENS | {"choices": [{"avg_decoded_tokens_per_iter": 2.5}]})
+    engine.serve()
+    assert engine.probe.tokens_per_step == 2.5
+    engine.wait_for("chat", 2)
+    assert sum("/v1/completions" in path for path in engine.paths) == 1
 
 
 def test_a_base_model_is_probed_with_completions(tmp_path):
@@ -176,45 +195,10 @@ def test_a_base_model_is_probed_with_completions(tmp_path):
     with host.serving(TINYLLAMA):
         judge.launched()
         server = protocol.Server(TINYLLAMA, "", host.port, [], "", {})
-        with contextlib.closing(probe.Probe(server, judge)):
+        with contextlib.closing(probe.Probe(server, judge, CONTAINER)):
             assert system.wait(lambda: len(host.requests()) > rules.REFUSALS, 30)
     assert judge.serving_since and judge.verdict() is None
     assert host.log.count("POST /v1/chat/completions") == 1
-
-
-def test_a_busy_engine_is_not_taken_for_stuck_while_others_read_its_records(tmp_path):
-    host, now, done = Loopback(tmp_path, "1.2.1"), [0], threading.Event()
-    judge = rules.Rules(protocol.Limits(STALL, 60, 60, 1), lambda: now[0])
-    server = protocol.Server(TINYLLAMA, "", host.port, [], "enable_iter_perf_stats: true", {})
-
-    def read():
-        while not done.is_set():
-            httpx.get(f"http://127.0.0.1:{host.port}/metrics", trust_env=False, timeout=30)
-
-    host.fault("busy", "600")
-    with (
-        host.serving(TINYLLAMA, options={"enable_iter_perf_stats": True}),
-        contextlib.closing(probe.Probe(server, judge)),
-        ThreadPoolExecutor() as pool,
-        contextlib.ExitStack() as end,
-    ):
-        end.callback(done.set)
-        readers = [pool.submit(read) for _ in range(3)]
-        assert system.wait(lambda: "GET /metrics" in host.log, 30)
-        now[0] += rules.SHORTEST_STALL + 1
-        assert "stallSeconds" in judge.verdict()
-        assert system.wait(lambda: judge.verdict() is None, 60)
-    assert [each.result() for each in readers] == [None] * 3
-
-
-def test_iterations_from_before_a_freeze_do_not_count(engine):
-    piled_up = [[{"iter": 7}]]
-    engine.metrics = lambda: piled_up.pop() if piled_up else []
-    engine.serve()
-    engine.hang()
-    engine.now += rules.SHORTEST_STALL + 1
-    engine.wait_for("metrics", 3)
-    assert "stallSeconds" in engine.rules.verdict()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="hosts run Linux")

@@ -45,7 +45,7 @@ def needs(placed: Placed, host: str, private_image: bool) -> protocol.Needs:
         ports=[serve.port] if head else [],
         gpu_indices=placed.pinned_gpus,
         memory_share=entry.memory_share,
-        tensor_parallel=1 if options.get("enable_attention_dp") else serve.tensor_parallel or 1,
+        tensor_parallel=server.head_split(entry),
         custom_loader=not (is_stock and _LOADERS.isdisjoint([*options, *serve.flags])),
         cache_tokens=server.own_cache_tokens(options),
         context=_context(entry),

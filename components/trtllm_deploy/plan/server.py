@@ -8,9 +8,9 @@ import yaml
 
 from ..node import protocol
 from ..node.protocol import paths
-from ..node.protocol.capabilities import JSON_OUTPUT, Capabilities
+from ..node.protocol.capabilities import JSON_OUTPUT
 from ..node.protocol.paths import Inside
-from ..settings import ModelEntry, Serve
+from ..settings import ModelEntry, Serve, prompts
 from ..settings.engine_checks import backend, block
 from ..settings.upstream import DRAFT_KEYS
 from ..settings.values import GUIDED
@@ -112,10 +112,6 @@ def kv_dtype(entry: ModelEntry) -> str:
     return str(entry.serve.flags.get("kv_cache_dtype") or cache.get("dtype") or "")
 
 
-def capabilities(entry: ModelEntry) -> Capabilities:
-    return entry.capabilities
-
-
 def server_of(placed: Placed, cache_tokens: int | None, *, is_open: bool) -> protocol.Server:
     """`cache_tokens` is how much KV cache fits in the model's `gpuMemory`, if it has one."""
     entry, nodes = placed.entry, len(placed.hosts)
@@ -137,8 +133,21 @@ def server_of(placed: Placed, cache_tokens: int | None, *, is_open: bool) -> pro
         # tuning, and hang. So each replica has its own, and one that spans hosts has none.
         env[AUTOTUNER_CACHE] = f"{Inside.COMPILED}/autotuner-{protocol.digest(command, text)}.json"
     return protocol.Server(
-        listed_name(entry.model), entry.image or "", serve.port, command, text, env
+        listed_name(entry.model),
+        entry.image or "",
+        serve.port,
+        command,
+        text,
+        env,
+        entry.capabilities,
+        step_tokens=prompts.batch_limit(serve, options)[0],
+        working_gpus=head_split(entry),
     )
+
+
+def head_split(entry: ModelEntry) -> int:
+    """The ranks that share the attention heads, and so work on every token together."""
+    return 1 if entry.options.get("enable_attention_dp") else entry.serve.tensor_parallel or 1
 
 
 def _command(entry: ModelEntry, serve: Serve, address: str) -> list[str]:

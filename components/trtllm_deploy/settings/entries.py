@@ -6,8 +6,9 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
+from ..node.protocol import versions
 from ..node.protocol.capabilities import Capabilities
-from . import families, prompts
+from . import families, prompts, upstream
 from .fields import (
     AnyCase,
     Count,
@@ -193,6 +194,7 @@ class ModelEntry(Model):
         prompt = min(filter(None, (sequence, batch)), default=(0, ""))
         harmony = families.is_harmony(self.model) and self.env.get("DISABLE_HARMONY_ADAPTER") != "1"
         reasoning = serve.reasoning_parser or options.get("reasoning_parser")
+        version = versions.image_version(self.image or "")
         return Capabilities(
             task=self.task,
             context_length=sequence[0] if sequence else 0,
@@ -200,6 +202,7 @@ class ModelEntry(Model):
             limited_by=prompt[1],
             tools=harmony or serve.tool_parser not in (None, OFF),
             reasoning=harmony or reasoning not in (None, OFF),
+            messages_api=versions.since(version, upstream.FIRST_MESSAGES_API),
             stretched=self.env.get(prompts.LONG_CONTEXT, "").lower() in ("1", "true", "yes", "y"),
         )
 

@@ -15,7 +15,7 @@ from .cross_checks import check_settings
 from .entries import ModelEntry
 from .fields import SALVAGE, TWICE, Model, fold, nearest, trim
 from .models import Settings
-from .monitoring_options import check_webhook
+from .monitoring_options import check_webhooks
 from .secrets import SECRETS, clean_secret, secret_key
 from .serve import NAMES
 from .server_checks import notes
@@ -94,7 +94,7 @@ def load(config: Mapping[str, str], secret_keys: Collection[str], recipes: str =
                 problems += _explain(error)
         settings = Settings.model_validate(data, context=SALVAGE)
     found = check_settings(settings, secrets)
-    found += check_webhook(settings.monitoring, has_webhook="alertWebhook" in secrets)
+    found += check_webhooks(settings.monitoring, secrets)
     # What was refused above would be reported again here, as missing.
     again = tuple(
         missing

@@ -13,6 +13,7 @@ DASHED_FLAGS = (
     "media_load_workers",
     "no_telemetry",
 )
+FIRST_MESSAGES_API = "1.3.0rc26"
 FIRST_EMBEDDINGS = "1.3.0rc22"
 # All that `trtllm-serve embeddings` takes, but for those that the deployment sets.
 EMBEDDING_FLAGS = frozenset(

@@ -14,10 +14,11 @@ LAB = Path("/lab") if Path("/lab").exists() else Path("/var/lib/lab")
 DRIVER = "580.142"
 OLLAMA = "/usr/local/bin/ollama"
 IDLE_GIB = {"MemFree": 116, "MemAvailable": 118}
+BUSY = ("long-prefill", "gpu-spin", "low-clock")  # the faults under which the GPUs work
 FLOCK = "hhqqi4x"  # struct flock: type, whence, start, length, pid
 UNITS = {"memory.total": "MiB", "memory.used": "MiB", "memory.free": "MiB"}
 UNITS |= {"used_memory": "MiB", "used_gpu_memory": "MiB", "power.draw": "W"}
-UNITS |= {"utilization.gpu": "%", "utilization.memory": "%"}
+UNITS |= {"utilization.gpu": "%", "utilization.memory": "%", "clocks.sm": "MHz"}
 INVALID = "Invalid combination of input arguments. Please run 'nvidia-smi -h' for help.\n"
 
 Row = dict[str, Any]
@@ -79,7 +80,8 @@ def update_meminfo() -> None:
 
 def gpu(index: int, spec: Row, running: list[Row]) -> Row:
     used = sum(row["used_memory"] for row in running if row["gpu_uuid"] == uuid(index))
-    total = spec["memory_mib"]
+    total, low = spec["memory_mib"], LAB / "faults/low-clock"
+    busy = any(any(LAB.glob(f"faults/{name}*")) for name in BUSY)
     return {
         "index": index,
         "name": spec["name"],
@@ -92,7 +94,8 @@ def gpu(index: int, spec: Row, running: list[Row]) -> Row:
         "memory.total": total,
         "memory.used": total and min(used, total),
         "memory.free": total and max(total - used, 0),
-        "utilization.gpu": 0,
+        "utilization.gpu": 96 if busy else 0,
+        "clocks.sm": int(low.read_text()) if low.exists() else 1980 if total else 2405,
         "utilization.memory": 0,
         "temperature.gpu": 36,
         "power.draw": "4.12",

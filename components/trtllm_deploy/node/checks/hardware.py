@@ -21,6 +21,8 @@ def judge(request: Preflight, host: Host) -> Iterator[Finding]:
         yield from _rdma(host)
     if not used or (gpus := host.gpus) is None:
         return
+    if host.low_clock:
+        yield Finding("gpu", host.low_clock, blocks=False)
     if len(gpus) <= used[-1]:
         text = f"nvidia-smi lists {len(gpus)} of the {used[-1] + 1} GPUs needed. "
         remedy = "Correct `gpusPerHost`, `gpus` or `serve.tensorParallel`, or use another host."

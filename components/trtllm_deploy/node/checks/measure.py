@@ -81,6 +81,7 @@ def host(request: protocol.Preflight) -> Host:
         },
         gpus=gpus,
         gpu_processes=wait(apps, "memory", report=gpus, sure=False) or [],
+        low_clock=wait(_start(partial(machine.low_clock, gpus or [])), "gpu", report=False),
         cuda_devices=wait(cuda, "cuda", report=gpus or "gpu" in skip),
         meminfo=machine.meminfo(),
         # `--gpus` needs the hook or a CDI file. It does not need the runtime, which Sparks lack.

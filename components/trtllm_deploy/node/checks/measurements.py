@@ -49,6 +49,7 @@ class Host:
     unit_files: dict[str, Path | None] = field(default_factory=dict)  # None: it runs without one
     gpus: list[Gpu] | None = None
     gpu_processes: list[tuple[str, int, Process]] = field(default_factory=list)  # GPU's UUID, bytes
+    low_clock: str | None = None
     cuda_devices: int | None = None
     meminfo: dict[str, int] = field(default_factory=dict)
     has_toolkit: bool = True

@@ -24,7 +24,14 @@ TABLE = (
         "kv-cache-small",
         r"Impossible to fit in any sequence in kvCache",
         "The KV cache cannot hold one sequence.",
-        "Raise `serve.kvCacheFraction`, or lower `serve.maxSeqLen`.",
+        "Raise `serve.kvCacheFraction`, or lower `contextLength`.",
+    ),
+    Signature(
+        "shm-full",
+        r"(?i)(/dev/shm|\bshm\w*\.(h|cc):\d+|shared memory|sem_open).*no space left on device"
+        r"|no space left on device.*/dev/shm",
+        "The host's shared memory, /dev/shm, is full.",
+        "Look at `df -h /dev/shm` on the host, and remove stale files there.",
     ),
     Signature(
         "disk-full",
@@ -43,7 +50,7 @@ TABLE = (
         "long-prompt",
         r"should not exceed max_num_tokens",
         "A prompt is longer than the server takes.",
-        "Raise `serve.maxNumTokens`, or set enable_chunked_prefill under `options`.",
+        "Set `contextLength`.",
         Severity.REQUEST,
     ),
     Signature(
@@ -76,6 +83,20 @@ TABLE = (
         r"|40[13] Client Error|RepositoryNotFoundError|Invalid (user token|credentials)",
         "The hub refuses the model: it is gated, private or misspelt, or the token is wrong.",
         "Check `model`, accept its terms on the hub, and set the secret `hfToken`.",
+    ),
+    Signature(
+        "no-tokenizer",
+        r"Failed to load (hf )?tokenizer from|Couldn't instantiate the backend tokenizer",
+        "The model's tokenizer did not load, so the server cannot read a prompt.",
+        "Set `serve.trustRemoteCode` if it has code of its own, or a newer `image`, or name "
+        "another folder in `serve.flags.tokenizer`.",
+    ),
+    Signature(
+        "guided-decoding",
+        r"no attribute 'vocab_size_padded'|Unsupported tokenizer type"
+        r"|Failed to set guided decoder|Guided decoding is not supported",
+        "This image cannot guide this model's output, which `response_format` needs.",
+        "Set `options.guided_decoding_backend: none`, or a newer `image`.",
     ),
     Signature(
         "weights-damaged",
@@ -113,7 +134,7 @@ TABLE = (
     Signature(
         "fp4-unsupported",
         r"Arch unsupported for CUTLASS FP4|(?i:fp4.{0,60}(not|only) supported)",
-        "FP4 checkpoints need a Blackwell GPU.",
+        "Without Marlin kernels, FP4 checkpoints need a Blackwell GPU.",
         "Set `model` to an FP8 or BF16 checkpoint.",
     ),
     Signature(

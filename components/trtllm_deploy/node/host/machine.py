@@ -11,6 +11,7 @@ from ..protocol.errors import Absent, Failure
 from . import system
 
 PROC = Path("/proc")
+LOW_CLOCK = 1000  # MHz
 
 _KERNEL = re.compile(r"NVRM.*(Xid|NV_ERR|mismatch|fallen off)|[Oo]ut of memory|oom-kill")
 _CUDA = """
@@ -49,6 +50,13 @@ class GpuLoad:
     percent: float | None
     celsius: float | None
     watts: float | None
+    megahertz: float | None  # the clock of its cores
+
+    @property
+    def crawls(self) -> bool:
+        """Busy and cool, yet far below the 2,400 MHz of a sound GB10."""
+        busy, cool = (self.percent or 0) >= 80, (self.celsius or 0) < 85
+        return busy and cool and 0 < (self.megahertz or 0) < LOW_CLOCK
 
 
 @dataclass(frozen=True)
@@ -84,8 +92,30 @@ def gpus() -> list[Gpu]:
 
 
 def gpu_loads() -> list[GpuLoad]:
-    rows = _query("--query-gpu=utilization.gpu,temperature.gpu,power.draw")
+    rows = _query("--query-gpu=utilization.gpu,temperature.gpu,power.draw,clocks.sm")
     return [GpuLoad(*(float(each) if each[:1].isdigit() else None for each in row)) for row in rows]
+
+
+def gpu_percent() -> list[float]:
+    """How busy each GPU is. One that does not say may well be; a broken driver gives none."""
+    try:
+        return [100 if each.percent is None else each.percent for each in gpu_loads()]
+    except (Failure, OSError):
+        return []
+
+
+def low_clock(found: list[Gpu]) -> str | None:
+    """Says so if a Spark's GPU is stuck at a low clock, which only shows while it is busy."""
+    if not any("GB10" in each.name for each in found) or not gpu_loads()[0].crawls:
+        return None
+    time.sleep(1)  # the load is an average, and the clock may just have fallen with it
+    if not (load := gpu_loads()[0]).crawls:
+        return None
+    return (
+        f"The busy GPU runs at {load.megahertz:.0f} MHz, where about 2400 is normal, so the model "
+        "is slow. A reboot does not help: shut the Spark down, and unplug its power supply for "
+        "some minutes."
+    )
 
 
 def gpu_processes() -> list[GpuProcess]:

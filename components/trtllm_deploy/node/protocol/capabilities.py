@@ -16,6 +16,7 @@ class Capabilities:
     limited_by: str = ""  # the setting that decides `prompt_length`; empty for the model itself
     tools: bool = False  # tool calls arrive as `tool_calls`
     reasoning: bool = False  # reasoning arrives apart from the answer
+    messages_api: bool = False  # the engine itself serves /v1/messages
     stretched: bool = False  # the engine was told to go past the model's own context
 
     def within(self, context: int) -> "Capabilities":

@@ -8,7 +8,8 @@ from .. import protocol
 STABLE_SECONDS = 300  # after serving for this long, earlier restarts no longer count
 LONGEST_DELAY = 300
 REFUSALS = 3  # of the first request, after which the start has failed
-SHORTEST_STALL = 10  # telling busy from stuck takes two readings of 2 s each
+SHORTEST_STALL = 10  # leaves time to read the GPUs of every host
+SLOWEST_PREFILL = 50  # tokens a second; an allowance, meant to be far below any real GPU
 LAST_WORDS_SECONDS = 3  # for the traceback of a rank that has failed
 
 
@@ -22,7 +23,8 @@ class Rules:
     _refusals: int = 0
     _launched: float = 0
     _spoke: float = 0
-    _progressed: float = 0
+    _stepped: float = 0  # when it last finished an iteration
+    _progressed: float = 0  # or was seen to be within one
     _rank_failed_at: float | None = None
 
     @property
@@ -68,18 +70,27 @@ class Rules:
 
     def listening(self) -> None:
         if not self._listening:
-            self._listening, self._progressed = True, self.clock()
+            self._listening = True
+            self.iterated()
 
     def refused(self) -> None:
         self._refusals += 1
 
     def iterated(self) -> None:
         """The engine is working on other requests while ours waits."""
+        self._stepped = self._progressed = self.clock()
+
+    def may_be_in_one_iteration(self, tokens: int) -> bool:
+        """Whether the last one ended a while ago, but a batch of `tokens` could take that long."""
+        return 1 <= self.clock() - self._stepped <= tokens / SLOWEST_PREFILL
+
+    def computed(self) -> None:
+        """Its GPUs are at work. A deadlock can look so too, so only iterations count for ever."""
         self._progressed = self.clock()
 
     def generated(self) -> None:
         self.listening()
-        self._progressed = now = self.clock()
+        self._stepped = self._progressed = now = self.clock()
         self._refusals = 0
         if self.serving_since is None:
             self.serving_since = now
