@@ -13,8 +13,7 @@ from ..node.protocol.errors import Failure
 from ..settings.secrets import DEFAULT_LABEL, api_keys, clean_secret
 from ..ssh import openssh, remote_node
 from ..ssh.agent import Credentials
-from .project import Config
-from .project import pulumi as pulumi
+from .project import Config, pulumi
 
 Json = dict[str, Any]
 
