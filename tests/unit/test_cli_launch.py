@@ -166,6 +166,13 @@ def test_a_stack_that_is_not_ready_for_agents_is_refused(stack, capsys, changes,
     assert remedy in capsys.readouterr().err and not Path("seen.json").exists()
 
 
+def test_claude_needs_a_longer_context_than_the_others(stack, capsys):
+    stack(replicas=[replace(CODER, capabilities=replace(ABLE, prompt_length=32768))])
+    assert main(["launch", "claude"]) == 1
+    assert "Claude Code needs at least 64,000" in capsys.readouterr().err
+    launch("codex")
+
+
 def test_a_missing_client_is_named_with_its_package(stack, tmp_path, capsys):
     (tmp_path / "bin/codex").unlink()
     assert main(["launch", "codex"]) == 1

@@ -33,11 +33,6 @@ def run(args: Namespace) -> int:
         )
     with endpoints.opened(args) as access, tempfile.TemporaryDirectory() as scratch:
         target = access.target
-        if target.context < client.ample_context:
-            output.note(
-                f"With {target.context:,} tokens of context, {client.title} will compact often. "
-                f"A `contextLength` of {client.ample_context} or more suits it."
-            )
         settings = client.settings(target, os.environ)
         env = _environment(client, access, Path(scratch)) | settings.env
         output.note(f"Starting {client.title} on {target.model}, at {target.url}")

@@ -43,7 +43,7 @@ class Client:
     ca_variable: str = "NODE_EXTRA_CA_CERTS"
     # The user's variables that would send requests elsewhere, or another service's key to us.
     displaced: tuple[str, ...] = ()
-    ample_context: int = 0  # below this, it spends much of its time compacting
+    least_context: int = 32_768  # tokens
 
 
 def _claude(target: Target, _environment: Mapping[str, str]) -> Settings:
@@ -102,7 +102,7 @@ CLIENTS = {
         "@anthropic-ai/claude-code",
         _claude,
         key_variable="ANTHROPIC_AUTH_TOKEN",
-        ample_context=65_536,
+        least_context=64_000,  # Its instructions and tools take 25,000, and it reserves 20,000.
         displaced=(
             "ANTHROPIC_",
             "CLAUDE_CODE_API_BASE_URL",

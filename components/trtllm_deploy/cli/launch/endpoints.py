@@ -13,9 +13,8 @@ from ...inference import openai_api
 from ...node.protocol.errors import Failure
 from .. import connection, project
 from ..deployment import Deployment, Replica
-from .clients import Target
+from .clients import CLIENTS, Client, Target
 
-LEAST_CONTEXT = 32_768  # A client's own instructions and tools take up to 20,000 tokens.
 _RETRY_SECONDS = 2
 
 
@@ -29,7 +28,7 @@ class Access:
 
 def described(args: Namespace) -> Access:
     """What another machine would use. It contacts none of the stack's hosts."""
-    return _at_url(args) if args.url else _of(_read(args), args.model)
+    return _at_url(args) if args.url else _of(_read(args), args)
 
 
 @contextlib.contextmanager
@@ -39,7 +38,7 @@ def opened(args: Namespace) -> Iterator[Access]:
         yield _at_url(args)
         return
     deployment = _read(args)
-    access = _of(deployment, args.model)
+    access = _of(deployment, args)
     tunnelled = connection.needs_tunnel(deployment)
     with _tunnel(deployment) if tunnelled else contextlib.nullcontext(access.target.url) as url:
         key = connection.key_for(deployment, url, [access.target.model])
@@ -66,11 +65,11 @@ def _read(args: Namespace) -> Deployment:
         os.chdir(here)
 
 
-def _of(deployment: Deployment, model: str | None) -> Access:
+def _of(deployment: Deployment, args: Namespace) -> Access:
     """With no model named, it takes the first that will do, and else explains the default one."""
-    chosen = deployment.select(model)
-    replica = min(chosen, key=lambda each: bool(_shortcomings(each)))
-    problems = _shortcomings(replica)
+    chosen, client = deployment.select(args.model), CLIENTS[args.client]
+    replica = min(chosen, key=lambda each: bool(_shortcomings(each, client)))
+    problems = _shortcomings(replica, client)
     if not deployment.agents:
         problems.append(
             "The gateway does not serve the agents' APIs. Turn them on with "
@@ -86,7 +85,7 @@ def _of(deployment: Deployment, model: str | None) -> Access:
     )
 
 
-def _shortcomings(replica: Replica) -> list[str]:
+def _shortcomings(replica: Replica, client: Client) -> list[str]:
     name, able, problems = replica.name, replica.capabilities, []
     if able.task != "generate":
         return [f"{name} only makes embeddings. Name another with --model."]
@@ -97,17 +96,17 @@ def _shortcomings(replica: Replica) -> list[str]:
             f"{name} has no tool parser, so an agent could not read or edit a file. Set its "
             "`serve.toolParser` to that of the model's family, and run `pulumi up`."
         )
-    if able.prompt_length < LEAST_CONTEXT:
-        remedy = f"Set its `contextLength` to {2 * LEAST_CONTEXT} or more, and run `pulumi up`."
+    if able.prompt_length < client.least_context:
+        remedy = f"Set its `contextLength` to {client.least_context} or more, and run `pulumi up`."
         if able.prompt_length and not able.limited_by:
             remedy = "That is all that the model allows: choose one from `trtllm-deploy recipes`."
-        problems.append(f"{_too_short(name, able.prompt_length)} {remedy}")
+        problems.append(f"{_too_short(name, able.prompt_length, client)} {remedy}")
     return problems
 
 
-def _too_short(name: str, tokens: int) -> str:
+def _too_short(name: str, tokens: int, client: Client) -> str:
     found = f"prompts of {tokens:,} tokens" if tokens else "prompts of an unknown length"
-    return f"{name} takes {found}, and an agent needs at least {LEAST_CONTEXT:,}."
+    return f"{name} takes {found}, and {client.title} needs at least {client.least_context:,}."
 
 
 def _at_url(args: Namespace) -> Access:
@@ -115,9 +114,9 @@ def _at_url(args: Namespace) -> Access:
     with connection.at_url(args) as client:
         cards = openai_api.cards(client)
     card = _card(cards, args.model or max(cards, key=lambda id: _context(cards[id]), default=""))
-    if (context := _context(card)) < LEAST_CONTEXT:
+    if (context := _context(card)) < CLIENTS[args.client].least_context:
         remedy = "Its `contextLength` in the stack file sets that."
-        raise Failure(f"{_too_short(card['id'], context)} {remedy}")
+        raise Failure(f"{_too_short(card['id'], context, CLIENTS[args.client])} {remedy}")
     url = f"{args.url.rstrip('/').removesuffix('/v1')}/v1"
     key, certificate = connection.key_from_environment(), connection.certificate(args)
     return Access(Target(url, card["id"], context), key, certificate)
