@@ -157,6 +157,21 @@ CASES = {
     ),
     "a large disk with room left": ("DiskNearlyFull", disk("300e9x4", "4e12x4"), {4: []}),
     "a small disk that is half empty": ("DiskNearlyFull", disk("20e9x4", "40e9x4"), {4: []}),
+    "a GPU at a low clock": (
+        "GpuClockStuck",
+        [series("gpu_clock_stuck", "1x6 0", host="a", gpu="0")],
+        {
+            4: [],
+            6: firing(
+                {"host": "a"},
+                "warning",
+                "The GPU of a is stuck at a low clock, so its models are slow",
+                "A reboot does not help: shut the Spark down, and unplug its power supply for some "
+                "minutes.",
+            ),
+            7: [],
+        },
+    ),
     "fabric down": (
         "FabricDown",
         [series("fabric_up", "0x3 1", host="a", port="enp1")],

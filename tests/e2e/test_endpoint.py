@@ -1,5 +1,6 @@
 """One model on the LAN: its gateway through good and bad changes, and a teammate's destroy."""
 
+import contextlib
 import dataclasses
 import json
 import ssl
@@ -72,36 +73,75 @@ def test_the_gateway_passes_only_inference_with_the_key_and_changes_without_a_re
     assert "expose" in "".join(stack.up().warnings)
     outputs = stack.outputs()
     assert containers(host) == ["trtllm-openai"]
-    assert not list(host.path("/etc/trtllm-deploy").glob("gateway*"))
+    assert not host.ssh("ls /var/lib/trtllm-deploy | grep -E 'gateway|keys'", check=False).stdout
     with lab.network():
         assert [each.id for each in client(outputs, "none").models.list()] == [TINYLLAMA]
 
 
-def test_a_failed_change_is_rolled_back_and_the_engine_can_take_its_port(lab, h100):
+def listed_keys(stack):
+    printed = stack.user.run("trtllm-deploy", "keys", "--json", "--stack", stack.name).stdout
+    return {each["name"]: each["status"] for each in json.loads(printed)}
+
+
+def test_a_failed_change_is_rolled_back_and_holds_back_no_revocation(lab, h100):
     stack, host = h100.stack, h100.head
     stack.secret("apiKey-ann", KEY)
-    stack.configure(expose="lan", apiKey=None)
+    stack.configure(expose="lan")
     stack.up()
     url = stack.outputs()["endpoint"]
     assert url.endswith(":8001/v1")
 
-    stack.secret("apiKey-ann", "a-key-that-never-takes-effect")
-    stack.configure(gateway={"image": stack.settings()["image"]})  # it has no HAProxy in it
-    with lab.network(), team.steady_load(url, "any") as tally:
+    no_haproxy = {"image": stack.settings()["image"]}
+    with stack.trying(gateway=no_haproxy), lab.network(), team.steady_load(url, "any") as tally:
         assert "previous gateway is still serving" in stack.failed_up()
     assert tally.answered and not tally.failures, str(tally)
-    assert containers(host) == ["trtllm-gateway", "trtllm-openai"]
+    assert containers(host) == ["trtllm-gateway", "trtllm-gateway-reader", "trtllm-openai"]
 
-    stack.secret("apiKey-ann", KEY)
+    stack.configure(apiKey=None)
+    assert listed_keys(stack) == {"ann": "works", "default": "works, and is revoked at the next up"}
+    assert answers(lab, url, NEW_KEY)
+    with stack.trying(serve=stack.settings().get("serve", {}) | {"kvCacheFraction": 0.00001}):
+        assert "previous release was restored" in stack.failed_up()
+    assert listed_keys(stack) == {"ann": "works"}
+    with pytest.raises(openai.AuthenticationError):
+        answers(lab, url, NEW_KEY)
+    wait_until(lambda: is_answered(lab, url), "the restored model")
+
+
+def is_answered(lab, url):
+    with contextlib.suppress(openai.APIConnectionError, openai.InternalServerError):
+        return answers(lab, url)
+    return False
+
+
+def test_it_swaps_ports_with_the_engine_and_listens_on_one_interface(lab, h100):
+    stack, host = h100.stack, h100.head
+    add = "ip link add vpn0 type veth peer vpn1; ip address add {} dev vpn0; ip link set vpn0 up"
+
+    def listening():
+        return {line.split()[3] for line in host.ssh("ss -Hltn sport = :8000").stdout.splitlines()}
+
     serve = stack.settings().get("serve", {}) | {"port": 8001}
-    stack.configure(gateway=None, serve=serve | {"kvCacheFraction": 0.00001})
-    assert "previous release was restored" in stack.failed_up()
-    assert answers(lab, url)
-
-    stack.configure(serve=serve)
+    stack.configure(serve=serve, gateway={"port": 8000, "listen": "vpn0", "tls": True})
+    assert "vpn0 is no address of this host" in stack.failed_up()
+    host.ssh(add.format("100.64.0.7"))
     stack.up()
-    assert answers(lab, url.replace(":8001", ":8002"))
+    outputs = stack.outputs()
+    assert outputs["endpoint"] == "https://100.64.0.7:8000/v1"
+    assert listening() == {"100.64.0.7:8000", "127.0.0.1:8000"}
     assert chat(host, 8001)
+
+    def is_served_at(address):
+        curl = f'echo "$1" | curl -sf --cacert /dev/stdin https://{address}:8000/health'
+        return host.ssh(curl, outputs["caCertificate"], check=False).ok
+
+    assert is_served_at("100.64.0.7")
+    recovers(host, host.reboot, 8001)
+    wait_until(lambda: is_served_at("127.0.0.1"), "the gateway to start with no interface")
+    assert listening() == {"100.64.0.7:8000", "127.0.0.1:8000"}
+    host.ssh(add.format("100.64.0.8"))
+    wait_until(lambda: is_served_at("100.64.0.8"), "the gateway to follow the interface")
+    assert listening() == {"100.64.0.8:8000", "127.0.0.1:8000"}
 
 
 def test_a_teammate_renames_previews_updates_without_a_restart_and_destroys(lab, h100):

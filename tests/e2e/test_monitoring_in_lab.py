@@ -29,6 +29,7 @@ def request(head, *flags, key=KEY, tokens=8):
 def top_under_load(stack, head):
     head.fault("slow-stream", 0.05)
     with stack.user.popen(*request(head, "-o", "/dev/null", tokens=2000)) as client:
+        stack.user.run(*request(head))
         report = json.loads(command(stack, "top", "--json", "--seconds", "6").stdout)
         head.clear("slow-stream")
         assert client.wait(60) == 0
@@ -38,10 +39,11 @@ def top_under_load(stack, head):
 def test_monitoring_is_added_tells_of_a_lost_host_and_is_removed(lab, spark):
     stack, (head, peer) = spark.stack, spark.hosts
     assert "1/1 serving" in command(stack, "top", "--seconds", "1").stdout
-    assert "Tokens are counted only with" in command(stack, "usage").stderr
+    assert "no keys or tokens" in command(stack, "usage").stderr
     before = snapshot(peer)
 
-    with lab.network(), Webhook(CONTROLLER) as webhook:
+    with lab.network(), Webhook(CONTROLLER) as webhook, Webhook(CONTROLLER) as switch:
+        stack.secret("alertHeartbeat", switch.url)
         stack.secret("alertWebhook", webhook.url)
         stack.secret("apiKey-ci", KEY)
         stack.configure(monitoring=OPTIONS, expose="lan", stallSeconds=20)
@@ -50,6 +52,10 @@ def test_monitoring_is_added_tells_of_a_lost_host_and_is_removed(lab, spark):
         check_commands(stack, head)
         check_dashboard(head)
         check_confinement(stack, head, peer)
+        switch.wait_for("Watchdog")
+        assert not webhook.alerts("Watchdog", "firing")
+        tested = json.loads(head.ssh("/usr/local/lib/trtllm-deploy/node test-alert").stdout)
+        assert (tested["sent"], tested["failed"]) == (True, False) and webhook.wait_for("Test")
 
         peer.power_off(hard=True)
         lost = webhook.wait_for("HostLost")
@@ -71,11 +77,13 @@ def test_monitoring_is_added_tells_of_a_lost_host_and_is_removed(lab, spark):
     stack.configure(monitoring=None)
     stack.up()
     assert len(head.starts()) == starts and chat(head)
-    assert containers(head) == ["trtllm-gateway", "trtllm-multinode"]
+    assert containers(head) == ["trtllm-gateway", "trtllm-gateway-reader", "trtllm-multinode"]
     assert head.ssh("docker volume ls --quiet").stdout == ""
-    assert not head.path("/var/lib/trtllm-deploy/monitoring").exists()
+    kept = head.path("/var/lib/trtllm-deploy/monitoring")
+    assert [str(each.relative_to(kept)) for each in kept.glob("*/*")] == ["prometheus/data"]
+    assert list(kept.glob("prometheus/data/wal/*"))
     left = snapshot(peer) - before
-    assert not [each for each in left if re.search("monitoring|exporter|authorized_keys", each)]
+    assert not [each for each in left if re.search("monitoring/|exporter", each)]
 
 
 def check_commands(stack, head):
@@ -91,13 +99,15 @@ def check_commands(stack, head):
 
     usage = json.loads(command(stack, "usage", "--json", "--since", "1h").stdout)
     counts = {row["key"]: (row["ok"], row["refused"]) for row in usage["requests"]}
-    assert counts == {"ci": (2, 0), "": (0, 1)}
-    assert 0 < usage["tokens"][QWEN]["generated_at_least"] < 2500
+    assert counts == {"ci": (3, 0), "": (0, 1)}
+    assert usage["tokens"][QWEN]["generated"] == 8 + 8 + 2000
+    counter = 'sum(trtllm_deploy_tokens_total{key="ci", kind="completion"}) == 2016'
+    wait_until(lambda: query(head, counter), "Prometheus to agree", 30)
 
 
 def check_dashboard(head):
     assert {(each["metric"]["job"], each["value"][1]) for each in query(head, "up")} == {
-        *(("host", "1"), ("engine", "1"), ("gateway", "1"))
+        (job, "1") for job in ("host", "engine", "gateway")
     }
     dashboard = json.loads((CHECKOUT / "examples/grafana-dashboard.json").read_text())
     for target in (each for panel in dashboard["panels"] for each in panel["targets"]):
@@ -113,11 +123,14 @@ def check_confinement(stack, head, peer):
     assert "--storage.tsdb.retention.size=2GB" in inspect(head, "trtllm-prometheus")["Args"]
 
     folder = "/var/lib/trtllm-deploy/monitoring"
-    ssh = f"ssh -i {folder}/key -oStrictHostKeyChecking=no -oUserKnownHostsFile=/dev/null"
+    key = "/var/lib/trtllm-deploy/link/key"
+    ssh = f"ssh -i {key} -oStrictHostKeyChecking=no -oUserKnownHostsFile=/dev/null"
     login = f"{peer.spec.login}@{peer.address}"
     assert head.ssh(f"{ssh} {login} id", check=False).returncode == 1
     assert "prohibited" in head.ssh(f"{ssh} -W 127.0.0.1:22 {login}", check=False).stderr
 
-    stored = head.ssh(f"cat $(find {folder} -type f ! -name webhook) | grep -ac canary; true")
+    stored = head.ssh(
+        f"cat $(find {folder} -type f ! -name webhook ! -name heartbeat) | grep -ac canary; true"
+    )
     assert stored.stdout.strip() == "0"
     assert "canary" not in json.dumps(stack.export())

@@ -12,11 +12,18 @@ from .images import MONITORING
 from .system import Result, run, wait_until
 
 
-def command(program: str) -> list[str]:
+def command(program: str, *packages: str) -> list[str]:
     """Runs Debian 13's build of a program on this machine, with that release's libraries."""
-    root = debian.unpacked(*MONITORING, "busybox")
+    root = debian.unpacked(*(packages or MONITORING), "busybox")
     (loader,) = root.glob("usr/lib/*-gnu/ld-linux*")
     return [str(loader), "--library-path", str(loader.parent), f"{root}/usr/bin/{program}"]
+
+
+def alertmanager() -> list[str]:
+    """Debian's build reads its templates from /usr/share, so it gets a mount namespace."""
+    share = debian.unpacked(*MONITORING, "busybox") / "usr/share"
+    script = ["sh", "-c", 'mount --bind "$0" /usr/share && exec "$@"', str(share)]
+    return ["unshare", "--mount", *script, *command("prometheus-alertmanager")]
 
 
 def promtool(*arguments: str | Path, stdin: str = "") -> Result:

@@ -148,6 +148,16 @@ def _of_hosts(delay: int) -> list[dict[str, Any]]:
             + "`trtllm-deploy gc` removes the images and weights that no model uses.",
         ),
         _alert(
+            "GpuClockStuck",
+            f"{OUR}gpu_clock_stuck == 1",
+            "host",
+            300,
+            "warning",
+            "The GPU of {{ $labels.host }} is stuck at a low clock, so its models are slow",
+            "A reboot does not help: shut the Spark down, and unplug its power supply for some "
+            "minutes.",
+        ),
+        _alert(
             "FabricDown",
             f"{OUR}fabric_up == 0",
             "host, port",

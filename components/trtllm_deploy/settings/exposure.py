@@ -10,15 +10,17 @@ from .secrets import DEFAULT_LABEL, api_keys
 
 def model_names(settings: Settings) -> list[str]:
     """Every name by which a key's `models` may refer to a model."""
-    names = [name for each in settings.models for name in (each.name, *each.aliases)]
-    return names or [settings.model]
+    entries = settings.entries.values()
+    return [name for each in entries for name in (each.name or each.model, *each.aliases)]
 
 
 def gateway_port(settings: Settings) -> int | None:
     """None for a stack that has no gateway."""
+    if not settings.has_gateway:
+        return None
     if settings.models:
         return settings.gateway.port or DEFAULT_PORT
-    return settings.gateway.port_beside(settings.serve.port) if settings.expose == "lan" else None
+    return settings.gateway.port_beside(settings.serve.port)
 
 
 def check_exposure(settings: Settings, secrets: Collection[str]) -> Findings:

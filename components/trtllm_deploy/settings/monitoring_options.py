@@ -95,7 +95,3 @@ def check_webhooks(options: MonitoringOptions | None, secrets: Collection[str]) 
     needed = "monitoring.prometheus" if options else "monitoring"
     unused = [] if options and options.prometheus else [n for n in ALERT_URLS if n in secrets]
     return Findings(warnings=[f"{n}: no alert is sent unless {needed} is true" for n in unused])
-
-
-def check_webhook(options: MonitoringOptions | None, *, has_webhook: bool) -> Findings:
-    return check_webhooks(options, ["alertWebhook"] if has_webhook else [])

@@ -27,6 +27,8 @@ def gpus() -> Iterator[Sample]:
             "gpu_memory_bytes": total,
             "gpu_temperature_celsius": load.celsius,
             "gpu_power_watts": load.watts,
+            "gpu_clock_hertz": None if load.megahertz is None else load.megahertz * 1e6,
+            "gpu_clock_stuck": load.crawls if "GB10" in gpu.name else None,
         }
         labels = {"gpu": str(index), "name": gpu.name}
         yield from (Sample(name, v, labels) for name, v in values.items() if v is not None)

@@ -53,6 +53,15 @@ class Upstream:
 
 
 @dataclass(frozen=True)
+class Demand:
+    """What an on-demand model or replica takes while it is awake."""
+
+    # By "HOST/GPU": its part of the memory that the models that always run leave, from 0 to 1.
+    shares: dict[str, float] = field(default_factory=dict)
+    idle_seconds: float = 0  # 0 to stay awake until another needs its memory
+
+
+@dataclass(frozen=True)
 class Route:
     """A model, by the names that clients ask for."""
 
@@ -62,6 +71,7 @@ class Route:
     any_name: bool = False  # it also gets the requests that name no other route
     paused: bool = False
     on_demand: bool = False
+    demand: Demand = Demand()
     context_length: int = 0  # 0 if it is not known
     task: str = "generate"
     messages_api: bool = False  # whether every replica serves /v1/messages itself

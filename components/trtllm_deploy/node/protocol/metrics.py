@@ -26,6 +26,8 @@ METRICS = {
     "gpu_memory_used_bytes": "On a Spark, what its compute processes hold.",
     "gpu_memory_bytes": "On a Spark, the host's memory.",
     "gpu_temperature_celsius": "The GPU's temperature.",
+    "gpu_clock_hertz": "The clock of the GPU's cores.",
+    "gpu_clock_stuck": "1 if a Spark's GPU is busy and cool, yet far below its usual clock.",
     "gpu_power_watts": "The GPU's power draw.",
     "memory_available_bytes": "The host's available memory.",
     "memory_bytes": "The host's memory.",
