@@ -50,7 +50,7 @@ def parser() -> ArgumentParser:
         ("bench", "measure time to first token and tokens/s", (_stack, _json, _url, _bench)),
         ("tune", "restart with each value of a setting, and compare", (_stack, _json, _tune)),
         ("keys", "list, add and revoke the API keys in a stack's config", (_stack, _json, _keys)),
-        ("selftest", "check every feature through the endpoint", (_stack, _json, _url)),
+        ("selftest", "check each feature as a client would", (_stack, _json, _url, _selftest)),
         ("report", "write an archive for a bug report, with no secrets", (_stack, _json, _report)),
         ("fabric", "measure the links between the hosts", (_stack, _json)),
         ("recipes", "list ready-made settings, or see if a model fits", (_stack, _json, _recipes)),
@@ -118,6 +118,11 @@ def _logs(command: ArgumentParser) -> None:
     command.add_argument("--since", type=periods.seconds, metavar="PERIOD", help=about)
     command.add_argument("--gateway", action="store_true", help="the gateway's log: its requests")
     command.add_argument("--host", help="with several replicas, the host of one")
+
+
+def _selftest(command: ArgumentParser) -> None:
+    about = "send one test alert instead, and say what came back"
+    command.add_argument("--alerts", action="store_true", help=about)
 
 
 def _report(command: ArgumentParser) -> None:

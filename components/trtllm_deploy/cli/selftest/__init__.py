@@ -14,14 +14,14 @@ from ...inference.openai_api import Json
 from ...node.protocol.errors import Failure, pasteable
 from .. import connection, output
 from ..deployment import Deployment
-from . import endpoint_checks, replica_checks
+from . import alert_checks, endpoint_checks, replica_checks
 
 FAILED = 3
 
 
 def run(args: Namespace) -> int:
     done: list[Json] = []
-    for row in _of_url(args) if args.url else rows(Deployment.read(args.stack), args.model):
+    for row in _chosen(args):
         if not args.json:
             _show(row, first=not done or done[-1]["subject"] != row["subject"])
         done.append(row)
@@ -35,6 +35,17 @@ def run(args: Namespace) -> int:
     if failed:
         output.note("For a bug report, `trtllm-deploy report` collects the logs and settings.")
     return FAILED if failed else 0
+
+
+def _chosen(args: Namespace) -> Iterator[Json]:
+    if args.alerts and (args.url or args.model):
+        raise Failure("--alerts tests the stack's alerts alone. Leave out --url and --model.")
+    if args.url:
+        return _of_url(args)
+    deployment = Deployment.read(args.stack)
+    if args.alerts:
+        return (_row("alerts", *each) for each in alert_checks.rows(deployment))
+    return rows(deployment, args.model)
 
 
 def rows(deployment: Deployment, model: str | None = None) -> Iterator[Json]:
