@@ -32,9 +32,10 @@ class GpuHost(pulumi.ComponentResource):
         purge_on_destroy: Whether `destroy` removes the images and weights that this stack fetched.
         lease: For a rented machine, its unique id. The host key is pinned again when this changes,
             and `destroy` goes on if the machine is unreachable.
-        slots: Every `served_as` on this host, with `.2`, `.3`… for further replicas of one name.
-            With it, a removed model is stopped before a new one needs its GPU.
+        slots: The `served_as` of any model that is declared late, inside an `apply`, with `.2`,
+            `.3`… for further replicas. The host learns of all the others by itself.
         logins: Other users, such as teammates, who keep the sudo rule that their own `up` made.
+        cache_dir: Where the weights go, as `HF_HOME`. Default: the login's ~/.cache/huggingface.
     """
 
     def __init__(
@@ -54,13 +55,15 @@ class GpuHost(pulumi.ComponentResource):
         lease: pulumi.Input[str] | None = None,
         slots: Sequence[str] | None = None,
         logins: Sequence[str] = (),
+        cache_dir: pulumi.Input[str] | None = None,
         opts: pulumi.ResourceOptions | None = None,
     ) -> None:
         require_recent_pulumi()
         super().__init__("trtllm:index:GpuHost", name, None, opts)
         gpu, skip = (needs.gpu, needs.skip) if needs else ("", [])
         variables = when_known(clean_env, {} if hub_env is None else hub_env)
-        hub = combine(protocol.Hub, _secret("hfToken", hf_token), variables)
+        cache = "" if cache_dir is None else when_known(_checked_folder, cache_dir)
+        hub = combine(protocol.Hub, _secret("hfToken", hf_token), variables, cache)
         self.name = name
         self.host = claim(
             name,
@@ -76,12 +79,10 @@ class GpuHost(pulumi.ComponentResource):
             logins=logins,
             waits_for=order.keys(unless=name),
         )
-        bookings = Bookings(self.host, needs, hub, slots, parent=self)
+        bookings = Bookings(self.host, needs, hub, slots or (), parent=self)
         self.machine = Machine(
             self.host, gpu, skip, hub, docker_group and private_key is None, bookings
         )
-        self._login, self._installed = self.host.login, self.host.installed
-        self._rented = self.host.rented
         self.register_outputs({})
 
 
@@ -94,6 +95,10 @@ def _checked_ssh(ssh: str, host_key: str | None, skip: Sequence[str]) -> str:
                 f"needs.skip: there is no check {name}{suggest(name, protocol.CHECKS)}"
             )
     return ssh
+
+
+def _checked_folder(folder: str) -> str:
+    return validated(Host, {"name": "any", "cacheDir": folder}).cache_dir or ""
 
 
 def _secret(key: str, value: pulumi.Input[str] | None) -> pulumi.Output[str]:

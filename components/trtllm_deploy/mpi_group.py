@@ -8,6 +8,7 @@ from typing import Any
 import pulumi
 from pulumi import dynamic
 
+from ._steps import console
 from ._steps.handles import Group
 from ._steps.inputs import report, when_known
 from ._steps.step import Cleanup, Step, combine, stamp
@@ -106,17 +107,17 @@ class MpiGroup(pulumi.ComponentResource):
     def _read(self, text: str) -> Wiring:
         wiring = protocol.decode(Wiring, json.loads(text))
         for warning in wiring.warnings:
-            pulumi.log.warn(warning, self)
+            console.warn(warning, self)
         return wiring
 
 
 def _numbers(names: list[str], numbers: Sequence[int] | None) -> dict[str, int]:
     if len(names) < 2:
-        raise pulumi.RunError(
+        raise console.refusal(
             "An MpiGroup needs two hosts or more. For one, use TrtllmContainer(on=host)."
         )
     if numbers and not len(numbers) == len(set(numbers) & set(range(MAX_HOSTS))) == len(names):
-        raise pulumi.RunError("`host_numbers` needs a different number, 0 to 63, for each host.")
+        raise console.refusal("`host_numbers` needs a different number, 0 to 63, for each host.")
     return dict(zip(names, numbers or [], strict=False))
 
 

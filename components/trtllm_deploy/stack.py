@@ -3,26 +3,27 @@
 import dataclasses
 import gc
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import pulumi
 from pulumi.runtime.config import CONFIG, get_config_env, is_config_secret
 
-from ._steps import quiet_exit
+from . import endpoint
+from ._steps import console, quiet_exit
 from ._steps.inputs import report
+from ._steps.replica import Serving
 from ._steps.step import combine, plainly
-from .endpoint import Endpoint, Key, Lan, Open
+from .endpoint import Endpoint, Key, Open
 from .gpu_host import GpuHost
 from .monitoring import Monitoring
 from .mpi_group import MpiGroup
-from .node.protocol import Needs
+from .node.protocol import Needs, Slot
 from .plan import layout, needs
-from .served_model import ServedModel
+from .served_model import PlacedModel
 from .settings import Findings, Host, Settings, Target, catalog, load
 from .settings.exposure import gateway_port
 from .settings.loading import refuse
-from .settings.models import PER_MODEL
 from .settings.secrets import api_keys
 from .ssh.ssh_config import Login
 from .trtllm_container import RegistryLogin, TrtllmContainer
@@ -32,8 +33,6 @@ if TYPE_CHECKING:
 
 NAMESPACE = "trtllm"
 Secrets = Mapping[str, pulumi.Input[str]]
-# The keys of an entry that are also arguments of ServedModel.
-_ARGUMENTS = (*PER_MODEL, "aliases", "gpus", "gpu_memory", "env", "mounts", "running")
 
 
 def read_settings() -> tuple[Settings, Secrets]:
@@ -46,7 +45,7 @@ def read_settings() -> tuple[Settings, Secrets]:
         loaded = load(config, secret_keys, catalog.project_file())
     report(Findings(warnings=loaded.warnings))
     for note in loaded.notes:
-        pulumi.log.info(note)
+        console.info(note)
     return loaded.settings, {
         key: pulumi.Output.secret(value) for key, value in loaded.secrets.items()
     }
@@ -72,50 +71,57 @@ def deploy(settings: Settings, secrets: Secrets) -> dict[str, pulumi.Input[Any]]
         refuse(plan.found.errors)
     vms = {each.name: _rent(each, secrets, outputs) for each in settings.hosts}
     hosts = {h.name: _host(h, settings, plan, secrets, vms[h.name]) for h in settings.hosts}
-    served = _models(settings, plan, secrets, hosts)
-    front: Endpoint | ServedModel = served[0]
-    if settings.models:
-        front = Endpoint(
+    served, first = _models(settings, plan, secrets, hosts), hosts[settings.hosts[0].name]
+    replica, api = served[0].replica, None
+    if port := gateway_port(settings):
+        api = Endpoint(
             "api",
-            on=hosts[settings.hosts[0].name],
+            on=first,
             models=served,
             keys={} if settings.expose == "open" else _keys(settings, secrets),
             expose=settings.expose,
-            gateway=settings.gateway,
+            gateway=settings.gateway.model_copy(update={"port": port}),
         )
-    if front.ca_certificate is not None:
-        outputs["caCertificate"] = front.ca_certificate
+        outputs |= {"endpoint": api.endpoint, "tunnel": api.tunnel}
+        if api.ca_certificate is not None:
+            outputs["caCertificate"] = api.ca_certificate
+        if settings.gateway.agents:
+            outputs["agents"] = True
+    else:
+        expose = Open() if settings.expose == "open" else None
+        outputs["endpoint"] = endpoint.reach("", expose, first.machine, replica, served[0]).url
+    if replica.any_name:  # the tunnel of a stack with `model` leads to its engine
+        outputs["tunnel"] = combine(endpoint.tunnel, replica.port, first.host.login)
     if settings.monitoring:
         monitoring = Monitoring(
             "monitoring",
-            on=hosts[settings.hosts[0].name],
+            on=first,
             models=served,
             hosts=list(hosts.values()),
-            endpoint=front if isinstance(front, Endpoint) else None,
+            endpoint=api,
             rented={hosts[name]: vm for name, vm in vms.items() if vm},
             alert_webhook=secrets.get("alertWebhook"),
+            alert_heartbeat=secrets.get("alertHeartbeat"),
             options=settings.monitoring,
         )
         if monitoring.prometheus is None:
-            outputs["metricsTargets"] = monitoring.targets
+            outputs |= {"metricsTargets": monitoring.targets, "alertRules": monitoring.rules}
         else:
             outputs["prometheus"] = monitoring.prometheus
     logins = [host.host.login.apply(dataclasses.asdict) for host in hosts.values()]
     return outputs | {
-        "endpoint": front.endpoint,
-        "model": combine(lambda name, _: name, served[0].replica.name, served[0].model),
-        "models": plan.described(),
-        "tunnel": front.tunnel,
+        "model": combine(lambda name, _: name, replica.name, replica.ready),
+        "models": _described(plan, served),
         "hosts": {name: host.host.login.apply(_destination) for name, host in hosts.items()},
         # Secret only so that it takes one line, and does not push an error off the screen.
         "logins": pulumi.Output.secret(logins),
-        "enginePort": served[0].replica.port,
+        "enginePort": replica.port,
     }
 
 
 def _models(
     settings: Settings, plan: layout.Plan, secrets: Secrets, hosts: Mapping[str, GpuHost]
-) -> list[ServedModel]:
+) -> list[PlacedModel]:
     on: dict[layout.Hosts, GpuHost | MpiGroup] = {(name,): host for name, host in hosts.items()}
     for names in plan.groups:
         on[names] = MpiGroup(
@@ -128,33 +134,44 @@ def _models(
     password = secrets.get("registryPassword")
     login = None if password is None else RegistryLogin(password, settings.registry_username)
     containers = {
-        name: TrtllmContainer(
-            name, on=on[each.placed.hosts], image=each.entry.image or "", registry=login
-        )
-        for name, each in {each.container: each for each in plan.replicas}.items()
+        name: TrtllmContainer(name, on=on[each.hosts], image=each.entry.image or "", registry=login)
+        for name, each in {layout.container_name(each): each for each in plan.replicas}.items()
     }
-    expose: Lan | Open | None = None
-    if settings.expose != "loopback" and not settings.models:
-        lan = Lan(gateway=settings.gateway, keys=_keys(settings, secrets))
-        expose = lan if settings.expose == "lan" else Open()
     return [
-        ServedModel(
-            each.name,
-            container=containers[each.container],
-            served_as=each.entry.name or None,
-            limits=settings.limits,
-            expose=expose,
-            engine_metrics=bool(settings.monitoring and settings.monitoring.engine_metrics),
-            **{key: getattr(each.entry, key) for key in _ARGUMENTS},
+        PlacedModel(
+            Serving(
+                name=layout.replica_name(each),
+                runtime=containers[layout.container_name(each)].runtime,
+                served_as=each.entry.name,
+                slot=Slot(each.slot),
+                placed=each,
+                limits=settings.limits,
+                has_draft=each.entry.speculative is not None,
+                sizes_cache=bool(each.entry.memory_share) and each.entry.task == "generate",
+                is_open=settings.expose == "open" and not settings.has_gateway,
+                engine_metrics=bool(settings.monitoring and settings.monitoring.engine_metrics),
+            )
         )
         for each in plan.replicas
     ]
 
 
+def _described(plan: layout.Plan, served: Sequence[PlacedModel]) -> dict[str, Any]:
+    """The output `models`, with what is known once the weights are there."""
+    found = {each.replica.name: each.replica.measured for each in reversed(served)}
+    return {
+        name: about | {"capabilities": found[name].apply(dataclasses.asdict)}
+        for name, about in plan.described().items()
+    }
+
+
 def _keys(settings: Settings, secrets: Secrets) -> dict[str, Key]:
-    limits = {each.name: (each.models, each.requests_per_minute) for each in settings.keys}
-    named = api_keys(secrets).items()
-    return {label: Key(secrets[name], *limits.get(label, ((), None))) for label, name in named}
+    keys = {label: Key(secrets[name]) for label, name in api_keys(secrets).items()}
+    for each in settings.keys:
+        keys[each.name] = Key(
+            keys[each.name].value, each.models, each.requests_per_minute, each.expires
+        )
+    return keys
 
 
 def _destination(login: Login) -> str:
@@ -192,7 +209,7 @@ def _host(
         ssh=vm.ssh if vm else host.ssh or host.name,
         needs=Needs(
             gpu=settings.gpu or "",
-            gpus=0,  # each ServedModel adds its own needs
+            gpus=0,  # each model adds its own needs
             ports=[port] if is_head and (port := gateway_port(settings)) else [],
             skip=sorted(settings.skip_checks),
         ),
@@ -205,5 +222,6 @@ def _host(
         docker_group=by_default if settings.docker_group is None else settings.docker_group,
         purge_on_destroy=settings.purge_on_destroy,
         lease=vm.uuid if vm else None,
-        slots=[each.slot for each in plan.on(host.name)] if settings.models else None,
+        logins=host.logins,
+        cache_dir=host.cache_dir or settings.cache_dir,
     )

@@ -58,6 +58,7 @@ class TrtllmContainer(pulumi.ComponentResource):
         env = when_known(_checked, "env", {} if env is None else env)
         mounts = when_known(_checked, "mounts", mounts)
         group = on.group if isinstance(on, MpiGroup) else _alone(on.machine)
+        self.hosts, self.members = on.hosts if isinstance(on, MpiGroup) else [on], group.members
         (head, *workers), usable, peers = group.hosts, group.usable, group.peers
         image = self._accept_image(group) if workers else self.image
         suffix = f"-{protocol.digest(name)[:8]}"  # jobs on one host need different names
@@ -91,7 +92,6 @@ class TrtllmContainer(pulumi.ComponentResource):
         # The head's smoke test runs while the image is still being copied to the peers.
         on_head: pulumi.Resource = pull
         on_all: list[pulumi.Resource] = [pull, *sent]
-        self._hosts = on.hosts if isinstance(on, MpiGroup) else [on]
         self.version = pulumi.Output.from_input(None)
         if "smoke" not in group.head.skip:
             local = when_known(protocol.local_name, self.image)

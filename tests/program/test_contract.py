@@ -37,7 +37,6 @@ MODEL = {
     "trtllm": "trtllm:index:TrtllmContainer",
     "model": "trtllm:index:ServedModel",
     "model-cleanup": f"{DYNAMIC}Cleanup",
-    "model-ready": f"{DYNAMIC}Ready",
     **commands("trtllm-pull trtllm-smoke model-fetch-model model-activate"),
 }
 PAIR = {
@@ -52,10 +51,12 @@ PAIR = {
     """),
 }
 GATEWAY_AND_REGISTRY = {
-    "model-gateway-cleanup": f"{DYNAMIC}Cleanup",
+    "api": "trtllm:index:Endpoint",
+    "api-keys-cleanup": f"{DYNAMIC}Cleanup",
+    "api-gateway-cleanup": f"{DYNAMIC}Cleanup",
     "trtllm-docker": "pulumi:providers:docker",
     "trtllm-image": "docker:index/remoteImage:RemoteImage",
-    **commands("model-gateway trtllm-expect-image"),
+    **commands("api-keys api-gateway api-routes trtllm-expect-image"),
 }
 PROVIDERS = {
     "trtllm-claim": "claim.ClaimProvider",
@@ -69,7 +70,6 @@ PROVIDERS = {
     "h100-meter": "massed_compute.MeterProvider",
     "group-wiring": "wiring.WiringProvider",
     "model-cleanup": "cleanup.CleanupProvider",
-    "model-ready": "ready.ReadyProvider",
 }
 ARGUMENTS = {
     "GpuHost": "name ssh needs host_key private_key key_passphrase sudo_password hf_token hub_env "
@@ -146,7 +146,7 @@ def test_no_two_modules_share_a_name():
     assert [name for name, count in Counter(names).items() if count > 1] == []
 
 
-def test_components_show_only_their_documented_attributes(preview):
+def test_components_show_only_their_documented_attributes_and_their_handles(preview):
     def public(component):
         inherited = {*dir(pulumi.ComponentResource), "id"}
         return {name for name in dir(component) if name[0] != "_"} - inherited
@@ -156,9 +156,9 @@ def test_components_show_only_their_documented_attributes(preview):
         group = trtllm_deploy.MpiGroup("pair", hosts=hosts)
         container = trtllm_deploy.TrtllmContainer("trtllm", on=group, image="org/image:1")
         model = trtllm_deploy.ServedModel("m", container=container, model="org/model")
-        assert public(hosts[0]) == {"name"}
-        assert public(group) == {"hosts", "members"}
-        assert public(container) == {"hosts", "members", "image", "version"}
-        assert public(model) == {"endpoint", "model", "tunnel", "ca_certificate"}
+        assert public(hosts[0]) == {"name", "host", "machine"}
+        assert public(group) == {"hosts", "members", "group"}
+        assert public(container) == {"hosts", "members", "image", "version", "runtime"}
+        assert public(model) == {"endpoint", "model", "tunnel", "ca_certificate", "replica"}
 
     assert "m-activate" in preview(program)

@@ -6,7 +6,6 @@ import pulumi
 import pytest
 import yaml
 
-from lab.system import CHECKOUT
 from trtllm_deploy import GpuHost, Needs, Serve, ServedModel, TrtllmContainer
 
 TEAM, KEY = "examples/Pulumi.team.yaml", {"apiKey": "k" * 20}
@@ -38,8 +37,12 @@ def test_the_team_stack_places_each_replica(team):
     placed = team()
     assert [each["hosts"] for each in placed["chat"]] == [["spark-a"], ["spark-b"]]
     assert [each["hosts"] for each in placed["small"]] == [["spark-b"]]
-    assert request(team.resources["spark-b-assign"]) == {"slots": ["chat", "small"]}
-    servers = request(team.resources["spark-b-preflight"])["servers"]
+    told = request(team.resources["spark-b-preflight"])
+    assert [(p["slot"], p["port"], p.get("replicas", 1)) for p in told["assignment"]["places"]] == [
+        ("chat", placed["chat"][1]["port"], 2),
+        ("small", placed["small"][0]["port"], 1),
+    ]
+    servers = told["preflight"]["servers"]
     assert [each["memory_share"] for each in servers] == [40 * 2**30, 10 * 2**30]
     assert len([name for name in team.resources if name.endswith("-pull")]) == 2
 
@@ -55,33 +58,12 @@ def test_adding_a_model_changes_nothing_of_the_others(team):
     assert chat() == alone
 
 
-def test_a_model_is_staged_again_whenever_assign_has_run(preview):
-    released = min(CHECKOUT.glob("tests/*/released/*/h100.json"))
-    state = json.loads(released.read_text())["deployment"]["resources"]
-    stored = {each["urn"].rpartition("::")[2]: each.get("outputs", {}) for each in state}
-
-    def program():
-        host = GpuHost("h100", ssh="h100", slots=["chat"])
-        container = TrtllmContainer("trtllm", on=host, image=IMAGE)
-        ServedModel("model", container=container, model=MODEL, served_as="chat")
-
-    def commands(assigned):
-        def answers(resource):
-            known = {"stdout": assigned if resource.name == "h100-assign" else "{}", "serial": "0"}
-            known |= stored.get(resource.name, {})
-            return {key: known[key] for key in ("stdout", "login", "serial") if key in known}
-
-        return {(name, r.inputs.get("create")) for name, r in preview(program, answers).items()}
-
-    assert dict(commands('{"time": 1}') - commands('{"time": 2}')).keys() == {"model-stage-h100"}
-
-
 def test_replicas_split_hosts_or_gpus(team):
     spans = team(entry("big", replicas=2), **FOUR)["big"]
     assert [each["hosts"] for each in spans] == [["a", "b"], ["c", "d"]]
     assert {"group@a", "group@c"} <= team.resources.keys()
     assert [each["slot"] for each in team(entry("m", replicas=2), **H100)["m"]] == ["m", "m.2"]
-    servers = request(team.resources["vm-preflight"])["servers"]
+    servers = request(team.resources["vm-preflight"])["preflight"]["servers"]
     assert [each["gpu_indices"] for each in servers] == [[0], [1]]
 
 
@@ -132,7 +114,7 @@ def on_one_host(image=IMAGE, **host):
 
 def test_preflight_checks_what_a_program_serves(preview):
     resources = preview(lambda: ServedModel("m", container=on_one_host(), model=MODEL))
-    (server,) = request(resources["a-preflight"])["servers"]
+    (server,) = request(resources["a-preflight"])["preflight"]["servers"]
     assert (server["image"], server["models"][0]["model"], server["ports"]) == (
         IMAGE,
         MODEL,
@@ -145,7 +127,11 @@ def test_a_hosts_slots_may_be_written_as_they_are_served(preview):
         container = on_one_host(slots=["org/chat:8b", "org/chat:8b.2"])
         ServedModel("m", container=container, model=MODEL, served_as="org/chat:8b")
 
-    assert request(preview(program)["a-assign"]) == {"slots": ["org-chat-8b", "org-chat-8b.2"]}
+    told = request(preview(program)["a-preflight"])["assignment"]
+    assert ([p["slot"] for p in told["places"]], told["unplaced"]) == (
+        ["org-chat-8b"],
+        ["org-chat-8b.2"],
+    )
 
 
 def test_every_argument_may_be_an_output(preview):
@@ -172,7 +158,10 @@ def test_every_argument_may_be_an_output(preview):
     known, late = resources(lambda value: value), resources(Later)
     assert request(late["m-activate"]) == request(known["m-activate"])
     assert yaml.safe_load(request(late["m-activate"])["server"]["options"])["kv_cache_config"]
-    assert request(late["m-preflight-a"])["servers"] == request(known["a-preflight"])["servers"]
+    assert (
+        request(late["m-preflight-a"])["servers"]
+        == request(known["a-preflight"])["preflight"]["servers"]
+    )
 
 
 def served(host=None, **arguments):

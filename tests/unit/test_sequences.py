@@ -49,13 +49,13 @@ class TwoStacks(RuleBasedStateMachine):
     def teardown(self):
         self.world.close()
 
-    @initialize(released=st.booleans())
-    def deploy(self, released):
-        self.owner = Stack(self.host, "spark", released=released)
+    @initialize()
+    def deploy(self):
+        self.owner = Stack(self.host, "spark")
         self.other = Stack(self.host, "spark", "grace")
         self.owner.models = {"": GOOD[0]}
         self.up()
-        self.owner.released, self.owner.version = False, "2"
+        self.owner.version = "2"
 
     def attempt(self, action, fault=None):
         """Returns the error, if there was one, once the host has settled."""
@@ -223,7 +223,7 @@ TestTwoStacks.settings = settings(
 def test_the_steps_at_which_a_failure_hurts_most(release, fault):
     stacks = TwoStacks()
     with contextlib.closing(stacks.world):
-        stacks.deploy(released=False)
+        stacks.deploy()
         if release:
             stacks.change_the_release_and_fail(release, fault)
             stacks.the_last_good_release_serves()
@@ -241,7 +241,7 @@ def test_the_steps_at_which_a_failure_hurts_most(release, fault):
 def test_a_failed_move_to_named_models_can_be_reverted(wanted, fault):
     stacks = TwoStacks()
     with contextlib.closing(stacks.world):
-        stacks.deploy(released=False)
+        stacks.deploy()
         stacks.change_and_revert(wanted, fault)
         stacks.destroy(None)
 
@@ -250,7 +250,7 @@ def test_a_failed_move_to_named_models_can_be_reverted(wanted, fault):
 def test_a_model_that_was_staged_and_never_started_can_be_asked_for_again(slot):
     stacks = TwoStacks()
     with contextlib.closing(stacks.world):
-        stacks.deploy(released=False)
+        stacks.deploy()
         stacks.destroy(None)
         stacks.change({slot: GOOD[0]}, ("systemd-run", "error"))
         assert not stacks.serving()
@@ -260,7 +260,7 @@ def test_a_model_that_was_staged_and_never_started_can_be_asked_for_again(slot):
 def test_a_rollback_brings_back_a_neighbour_that_made_room():
     stacks = TwoStacks()
     with contextlib.closing(stacks.world):
-        stacks.deploy(released=False)
+        stacks.deploy()
         stacks.change({"chat": GOOD[0], "code": GOOD[0]}, None)
         stacks.change({"code": BAD}, None)
         assert stacks.serving() == {"chat": GOOD[0], "code": GOOD[0]}
@@ -269,7 +269,7 @@ def test_a_rollback_brings_back_a_neighbour_that_made_room():
 def test_a_model_that_was_evicted_before_a_reboot_can_be_asked_for_again():
     stacks = TwoStacks()
     with contextlib.closing(stacks.world):
-        stacks.deploy(released=False)
+        stacks.deploy()
         stacks.kill_pulumi_during_a_switch({"large": GOOD[1]})
         stacks.host.reboot()
         stacks.host.sleep(8)

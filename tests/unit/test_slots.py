@@ -8,11 +8,11 @@ from trtllm_deploy.node.protocol import paths
 from trtllm_deploy.node.protocol.errors import Failure
 
 GIB = 2**30
-PORTS = {"chat": 10001, "small": 10002, "new": 10003}
+PORTS = {"chat": 10001, "small": 10002, "new": 10003, "chat.2": 10004, "": 8000}
 
 
-def settings(slot, *, share=30 * GIB, **more):
-    container = {"slot": slot, "gpus": [0], "memory_share": share}
+def settings(slot, *, share=30 * GIB, gpu=0, **more):
+    container = {"slot": slot, "gpus": [gpu], "memory_share": share}
     return {"name": slot, "port": PORTS[slot], "container": container, **more}
 
 
@@ -20,8 +20,20 @@ def deploy(host, slot, **more):
     return host.deploy(**settings(slot, **more))
 
 
+def place(slot, share=30 * GIB, gpu=0, **more):
+    return protocol.Place(slot, [gpu], share, **{"port": PORTS[slot], "name": slot} | more)
+
+
 def assign(host, *slots):
-    host.verb("assign", protocol.Assign(list(slots)))
+    places = [place(each) if isinstance(each, str) else each for each in slots]
+    return host.verb("assign", protocol.Assign(protocol.Assignment(places)))
+
+
+def begin(host, slot, verb="activate", **more):
+    """Stages a change, and returns the process that makes it."""
+    container, activate = requests.model(host, **settings(slot, **more))
+    host.verb("stage", container)
+    return host.start(verb, activate, job=f"activate-{slot}", container=container.id)
 
 
 def starts(host):
@@ -63,9 +75,7 @@ def test_every_slot_comes_back_after_a_reboot(head):
 
 def test_a_change_waits_for_open_requests_and_takes_no_new_ones(head):
     head.open_requests.append(PORTS["chat"])
-    container, activate = requests.model(head, **settings("chat", env={"CHANGED": "1"}))
-    head.verb("stage", container)
-    change = head.start("activate", activate, job="activate-chat", container=container.id)
+    change = begin(head, "chat", env={"CHANGED": "1"})
     head.sleep(30)
     assert "CHANGED" not in head.serving(PORTS["chat"]).env
     assert (takes_requests(head, "chat"), takes_requests(head, "small")) == (False, True)
@@ -103,14 +113,16 @@ def test_a_stack_moves_from_model_to_models_and_back(host):
     assign(host, "chat")
     deploy(host, "chat")
     assert list(host.docker.containers) == ["trtllm-model-chat"]
+    assign(host, place("", 0))
     host.deploy()
     assert list(host.docker.containers) == ["trtllm-openai"]
 
 
 def test_a_model_waits_for_its_share_and_says_so(head):
-    assign(head, "chat", "small", "new")
-    with pytest.raises(Failure, match=r"gpuMemory is 90\.0 GiB, and only 79\.6 GiB are free"):
-        deploy(head, "new", share=90 * GIB)
+    head.programs["nvidia-smi"] = lambda p: p.say("NVIDIA H100, 81559, 78000, GPU-0, 9.0") and 0
+    assign(head, "chat", "small", place("new", 9 * GIB))
+    with pytest.raises(Failure, match=r"gpuMemory is 9\.0 GiB, and only 3\.5 GiB are free"):
+        deploy(head, "new", share=9 * GIB)
     assert starts(head) == ["chat", "small"]
 
 
@@ -142,6 +154,7 @@ def replicas(world):
 
 def test_two_replicas_become_one_that_spans_their_hosts(replicas):
     head, peer = replicas
+    assign(peer, place("chat", port=0))
     deploy(head, "chat", peers=[peer])
     peer.verb("cleanup", protocol.Cleanup("trtllm/test", "model@chat", "model"))  # Pulumi's delete
     head.sleep(30)
@@ -152,6 +165,7 @@ def test_two_replicas_become_one_that_spans_their_hosts(replicas):
 
 def test_a_replica_returns_if_the_group_that_took_its_host_fails(replicas):
     head, peer = replicas
+    assign(peer, place("chat", port=0))
     with pytest.raises(Failure, match="The server exited"):
         deploy(head, "chat", peers=[peer], env={"ENGINE": "crashes"})
     peer.sleep(10)
@@ -160,14 +174,10 @@ def test_a_replica_returns_if_the_group_that_took_its_host_fails(replicas):
 
 def test_a_model_that_takes_a_whole_gpu_waits_for_one_that_is_stopping(host):
     host.install()
-    assign(host, "chat", "new")
     deploy(host, "chat", share=0)
+    assert assign(host, place("chat", 0, load="never"), place("new", 0))["moving"] == ["chat"]
     host.open_requests.append(PORTS["chat"])
-    changes = []
-    for slot, running in (("chat", False), ("new", True)):  # Pulumi runs both at once
-        container, activate = requests.model(host, **settings(slot, share=0, running=running))
-        host.verb("stage", container)
-        changes.append(host.start("activate", activate, job=slot, container=container.id))
+    changes = [begin(host, "chat", share=0, running=False), begin(host, "new", share=0)]
     host.sleep(30)
     assert starts(host) == ["chat"]
     host.open_requests.clear()
@@ -176,31 +186,113 @@ def test_a_model_that_takes_a_whole_gpu_waits_for_one_that_is_stopping(host):
     assert list(host.docker.containers) == ["trtllm-model-new"]
 
 
-def test_two_models_swap_their_gpus(host):
+def test_a_model_serves_while_it_waits_out_a_neighbours_whole_drain(head):
+    assert assign(head, place("chat", 60 * GIB), place("small", 10 * GIB))["moving"] == ["small"]
+    head.open_requests.append(PORTS["small"])
+    changes = [begin(head, "chat", share=60 * GIB), begin(head, "small", share=10 * GIB)]
+    head.sleep(290)
+    assert takes_requests(head, "chat") and starts(head) == ["chat", "small"]
+    for each in changes:
+        each.result()
+    assert starts(head)[2:] == ["small", "chat"]
+
+
+def test_a_model_whose_neighbour_never_moves_is_left_serving(head):
+    assign(head, place("chat", 60 * GIB), place("small", 10 * GIB))
+    with pytest.raises(Failure, match=r"(?s)needs the room of small.*is serving"):
+        begin(head, "chat", share=60 * GIB).result()
+    assert takes_requests(head, "chat") and starts(head) == ["chat", "small"]
+
+
+@pytest.mark.parametrize("what", ["gpus", "ports"])
+def test_two_models_swap(host, what):
     host.install()
-    assign(host, "chat", "small")
     for order in (("chat", "small"), ("small", "chat")):
-        changes = []
-        for gpu, slot in enumerate(order):
-            own = settings(slot) | {"container": {"slot": slot, "gpus": [gpu]}}
-            container, activate = requests.model(host, **own)
-            host.verb("stage", container)
-            changes.append(host.start("activate", activate, job=slot, container=container.id))
-        for each in changes:
+        own = {
+            slot: {"gpu": n, "share": 0} if what == "gpus" else {"port": 9000 + n}
+            for n, slot in enumerate(order)
+        }
+        assign(host, *(place(slot, **own[slot]) for slot in order))
+        for each in [begin(host, slot, **own[slot]) for slot in order]:
             each.result()
     assert sorted(starts(host)) == ["chat", "chat", "small", "small"]
 
 
-def test_after_a_failed_move_to_model_is_reverted_a_change_stops_no_neighbour(head):
-    with pytest.raises(Failure, match="Nothing is serving"):
-        head.deploy(env={"ENGINE": "crashes"})
-    head.sleep(10)
-    deploy(head, "chat", env={"CHANGED": "1"})  # `assign` has not changed, so it does not run
-    assert head.serving(PORTS["small"])
+def test_a_removed_model_serves_on_while_there_is_room(head):
+    assign(head, "chat", place("new", 10 * GIB))
+    deploy(head, "new", share=10 * GIB)
+    assert takes_requests(head, "small")
+
+
+def test_room_is_kept_for_all_the_models_that_start_side_by_side(head):
+    assign(head, place("new", 10 * GIB), place("chat.2", 10 * GIB), "chat")
+    deploy(head, "new", share=10 * GIB)  # it would fit beside `small` if it were the only one
+    assert not head.serving(PORTS["small"])
 
 
 def test_a_program_may_put_a_named_model_beside_one_with_no_name(host):
     host.install()
-    host.deploy()
-    host.deploy(**settings("chat") | {"container": {"slot": "chat", "gpus": [1]}})
+    deploy(host, "", share=0)
+    deploy(host, "chat", share=0, gpu=1)
     assert host.serving() and host.serving(PORTS["chat"])
+
+
+def test_the_first_pass_starts_a_replica_that_is_down_and_leaves_one_that_serves(replicas):
+    serving, down = replicas
+    down.run("systemctl", "stop", "trtllm-model@chat", user="root")
+    for each in replicas:
+        begin(each, "chat", "start", env={"CHANGED": "1"}).result()
+    assert [dict(each.serving(PORTS["chat"]).env) for each in replicas] == [{}, {"CHANGED": "1"}]
+    assert starts(serving) == ["chat"]
+
+
+def test_the_first_pass_leaves_a_replica_that_needs_anothers_room_for_its_turn(host):
+    host.install()
+    deploy(host, "chat", share=60 * GIB)
+    assign(host, place("chat", replicas=2), place("chat.2", name="chat", replicas=2))
+    for verb in ("start", "activate"):
+        for slot in ("chat", "chat.2"):
+            begin(host, slot, verb).result()
+    assert starts(host) == ["chat", "chat", "chat.2"]
+
+
+def test_a_model_with_no_name_drains_too(host):
+    host.install()
+    deploy(host, "")
+    host.open_requests.append(8000)
+    change = begin(host, "", env={"CHANGED": "1"})
+    host.sleep(200)
+    assert not host.serving().env
+    host.open_requests.clear()
+    change.result()
+    assert host.serving().env == {"CHANGED": "1"}
+
+
+def test_a_change_that_is_stopped_leaves_no_mark(head):
+    head.docker.load_seconds = 5
+    change = begin(head, "chat", env={"CHANGED": "1"})
+    head.sleep(3)
+    assert head.read(protocol.Slot("chat").trial)
+    head.run("systemctl", "stop", "trtllm-deploy-activate-chat.service", user="root")
+    with pytest.raises(Failure, match="interrupted"):
+        change.result()
+    head.sleep(10)
+    assert not head.read(protocol.Slot("chat").trial) and takes_requests(head, "chat")
+
+
+def test_a_change_that_is_killed_while_it_drains_does_not_hide_the_model_for_ever(head):
+    head.open_requests.append(PORTS["chat"])
+    change = begin(head, "chat", env={"CHANGED": "1"})
+    head.sleep(5)
+    change.kill()
+    head.systemd.units["trtllm-deploy-activate-chat"].main.kill()
+    assert not takes_requests(head, "chat")
+    head.sleep(340)
+    assert takes_requests(head, "chat")
+
+
+def test_an_engine_gets_a_network_of_its_own_again_after_a_prune(head):
+    head.docker.networks.remove(protocol.NETWORK)
+    head.reboot()
+    head.sleep(10)
+    assert head.serving(PORTS["chat"]).options["--network"] == [protocol.NETWORK]

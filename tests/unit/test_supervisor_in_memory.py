@@ -8,7 +8,7 @@ UNIT = "trtllm-multinode"
 
 
 def supervisor(head):
-    return head.verb("status")["supervisor"]
+    return head.verb("status")["slots"][""]["supervisor"]
 
 
 def before_loading(head, action):

@@ -11,7 +11,7 @@ from ..node import protocol
 from ..plan import placement
 from ..plan.placement import Placed
 from ..settings import Findings, gpu_named
-from . import order
+from . import console, order, rollout
 from .host import Host
 from .inputs import report, when_known
 from .step import Step, combine
@@ -25,7 +25,7 @@ class Bookings:
         host: Host,
         needs: protocol.Needs | None,
         hub: pulumi.Output[protocol.Hub],
-        later: Sequence[str] | None,
+        later: Sequence[str],
         *,
         parent: pulumi.Resource,
     ) -> None:
@@ -34,21 +34,15 @@ class Bookings:
         self._booked: dict[str, tuple[str, Input[Placed]]] = {}
         self._servers: list[protocol.Needs] | None = []  # None once the request is made
         self._heads = Counter[str]()
-        earlier: list[pulumi.Resource] = [host.installed]
-        self.assigned: list[pulumi.Output[str]] = []
-        if later is not None:
-            assign = protocol.Assign(sorted(placement.slot_name(each, 0) for each in later))
-            step = Step(
-                f"{host.name}-assign", host, "assign", assign, parent=parent, waits_for=earlier
-            )
-            earlier, self.assigned = [step], [step.stdout]
+        self._later = [placement.slot_name(each, 0) for each in later]
+        self._staged: dict[str, Sequence[pulumi.Resource]] = {}
         self.step = Step(
             f"{host.name}-preflight",
             host,
-            "preflight",
+            "assign",
             hub.apply(self._request),
             parent=parent,
-            waits_for=order.keys().apply(lambda keys: [*earlier, *keys]),
+            waits_for=order.keys().apply(lambda keys: [host.installed, *keys]),
         )
 
     def next_index(self, name: str) -> int:
@@ -57,24 +51,22 @@ class Bookings:
         return self._heads[name] - 1 if name else 0
 
     def book(self, owner: str, slot: str, placed: Input[Placed]) -> None:
+        self._booked[slot] = owner, placed
+
+    def check(self, owner: str, slot: str, placed: Input[Placed]) -> Input[None]:
+        """Refuses a model whose slot, port or GPUs one that is already booked has."""
         if slot in self._booked:
-            raise pulumi.RunError(
+            raise console.refusal(
                 f"{self._host.name} cannot serve both {self._booked[slot][0]} and {owner}. Give "
                 "each its own `served_as`, or its own hosts."
             )
-        self._booked[slot] = owner, placed
-
-    def check(self, placed: Input[Placed]) -> Input[None]:
-        """Refuses a model whose port or GPUs one that is already booked has."""
         # Models given as Outputs are left out: one may depend on this model, which would deadlock.
-        others = self._known()
-        gpu = self._needs.gpu if self._needs else ""
-        return when_known(
-            lambda own: report(
-                Findings(list(placement.conflicts(self._host.name, gpu, [*others, own])))
-            ),
-            placed,
-        )
+        others, gpu = self._known(), self._needs.gpu if self._needs else ""
+
+        def check(own: Placed) -> None:
+            report(Findings(list(placement.conflicts(self._host.name, gpu, [*others, own]))))
+
+        return when_known(check, placed)
 
     def require(
         self, name: str, needs: Input[protocol.Needs], *, parent: pulumi.Resource
@@ -88,13 +80,35 @@ class Bookings:
         request = combine(_preflight, own, self._hub, [needs])
         return Step(name, self._host, "preflight", request, parent=parent, waits_for=[self.step])
 
+    def note_staging(self, slot: str, steps: Sequence[pulumi.Resource]) -> None:
+        self._staged[slot] = steps
+
+    def before_moves(self) -> pulumi.Output[list[pulumi.Resource]]:
+        """The steps that stage the slots which the host found to be moving or shrinking.
+
+        A model that needs their room waits for these first, as a download has no time limit.
+        """
+        return self.step.result.apply(
+            lambda found: [
+                step for slot in found.get("moving", ()) for step in self._staged.get(slot, ())
+            ]
+        )
+
     def _known(self) -> list[Placed]:
         return [each for _, each in self._booked.values() if isinstance(each, Placed)]
 
-    def _request(self, hub: protocol.Hub) -> protocol.Preflight:
+    def _request(self, hub: protocol.Hub) -> protocol.Assign:
         """Runs in an `apply`, and so after the program has declared its models."""
         servers, self._servers = self._servers or [], None
-        return _preflight(self._needs or protocol.Needs(gpus=int(not self._booked)), hub, servers)
+        places = [
+            each.on(self._host.name, len(rollout.of(each.entry.name).replicas) or 1)
+            for each in sorted(self._known(), key=lambda each: each.slot)
+        ]
+        unplaced = {*self._booked, *self._later} - {each.slot for each in places}
+        own = self._needs or protocol.Needs(gpus=int(not self._booked))
+        return protocol.Assign(
+            protocol.Assignment(places, sorted(unplaced)), _preflight(own, hub, servers)
+        )
 
 
 def _preflight(

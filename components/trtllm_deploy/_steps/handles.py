@@ -8,6 +8,7 @@ import pulumi
 from pulumi import Input, Output
 
 from ..node import protocol
+from ..node.protocol.capabilities import Capabilities
 from .bookings import Bookings
 from .host import Host
 
@@ -70,7 +71,7 @@ class Runtime:
 
 @dataclass(frozen=True)
 class Replica:
-    """A ServedModel, as an Endpoint and Monitoring see it. Only `ready` waits for its steps."""
+    """A ServedModel, as an Endpoint and Monitoring see it. `measured` and `ready` wait for it."""
 
     hosts: Sequence[Host]  # the first is the head
     slot: str
@@ -80,5 +81,7 @@ class Replica:
     any_name: bool  # like its engine, it also answers to every other name
     engine_model: Input[str]  # what the engine calls it
     running: Input[bool]
+    capabilities: Input[Capabilities]  # as far as the settings tell
+    measured: Output[Capabilities]  # lowered to the downloaded model's own context
     members: Input[Sequence[protocol.Peer]]  # of its MPI group, in the order of `hosts`
     ready: Output[Any]  # known once it has generated, or has been stopped

@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 import pulumi
 
 from ..settings import Findings
+from . import console
 from .step import combine, plainly
 
 T = TypeVar("T")
@@ -23,6 +24,11 @@ def when_known(function: Callable[..., T], *values: Any) -> pulumi.Input[T]:
             return function(*known)
 
     return combine(call, *values) if _holds_output(values) else call(*values)
+
+
+def once_declared(function: Callable[[], T]) -> pulumi.Output[T]:
+    """Calls the function when the program has declared its resources."""
+    return pulumi.Output.from_input(None).apply(lambda _: function())
 
 
 def field_of(value: pulumi.Input[Any], path: str) -> Any:
@@ -51,9 +57,9 @@ def shared(key: str, initial: T) -> T:
 def report(found: Findings, resource: pulumi.Resource | None = None) -> None:
     """Raises the errors together, or logs the warnings that have not been logged yet."""
     if found.errors:
-        raise pulumi.RunError("\n".join(found.errors))
+        raise console.refusal("\n".join(found.errors))
     logged: list[str] = shared("warnings", [])
     for warning in found.warnings:
         if not any(each.endswith(warning) for each in logged):  # it may have had a key's prefix
             logged.append(warning)
-            pulumi.log.warn(warning, resource)
+            console.warn(warning, resource)

@@ -37,6 +37,7 @@ class Wanted:
     slot: str = ""
     gpus: Sequence[int] = ()
     memory_share: int = 0
+    pinned: bool = False  # whether it is to see those GPUs alone
 
 
 def wanted(
@@ -49,9 +50,19 @@ def wanted(
 ) -> Wanted:
     entry = placed.entry
     return Wanted(
-        *(entry.image or "", fingerprint, entry.env, entry.mounts, model, draft),
-        *(entry.serve.port, entry.serve.ranks, is_open),
-        *(placed.slot, placed.pinned_gpus, entry.memory_share),
+        image=entry.image or "",
+        fingerprint=fingerprint,
+        env=entry.env,
+        mounts=entry.mounts,
+        model=model,
+        draft=draft,
+        port=entry.serve.port,
+        ranks=entry.serve.ranks,
+        is_open=is_open,
+        slot=placed.slot,
+        gpus=placed.gpus,
+        memory_share=entry.memory_share,
+        pinned=bool(placed.pinned_gpus),
     )
 
 
@@ -63,7 +74,7 @@ def containers(wanted: Wanted, members: Sequence[protocol.Peer]) -> list[protoco
         # On a bridge network, sockets in TIME_WAIT end with the container and cannot hold the port.
         publish = f"{'0.0.0.0' if wanted.is_open else '127.0.0.1'}:{wanted.port}:{wanted.port}"
         name = protocol.Slot(wanted.slot).container(group=False)
-        made = [_container(wanted, name, ["--publish", publish], {})]
+        made = [_container(wanted, name, ["--network", protocol.NETWORK, "--publish", publish], {})]
     identity = protocol.digest(made)
     return [dataclasses.replace(each, id=identity) for each in made]
 
@@ -75,23 +86,26 @@ def _container(
         env = env | {
             "TIKTOKEN_ENCODINGS_BASE": f"{Inside.CACHE}/{paths.VOCABULARY.partition('/')[0]}"
         }
-    if wanted.gpus:  # in this order, CUDA numbers the GPUs as nvidia-smi does
+    if wanted.pinned:  # in this order, CUDA numbers the GPUs as nvidia-smi does
         visible = ",".join(map(str, wanted.gpus))
         env = env | {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": visible}
     folders = [each.model for each in (wanted.model, wanted.draft) if each and not each.commit]
     mounts = [*wanted.mounts, *(Mount(source=each, target=each) for each in dict.fromkeys(folders))]
-    arguments = [
-        *("--init", "--gpus", "all", "--ipc", "host", *network, "--log-driver", "local"),
-        *("--ulimit", "memlock=-1", "--ulimit", "stack=67108864"),
-        *(f"--env={key}={value}" for key, value in {**EVERYWHERE, **env, **wanted.env}.items()),
-        *(
-            f"--volume={each.source}:{each.target}:{'ro' if each.read_only else 'rw'}"
-            for each in mounts
-        ),
+    arguments = ["--init", "--gpus", "all", "--ipc", "host", *network, "--log-driver", "local"]
+    arguments += ["--ulimit", "memlock=-1", "--ulimit", "stack=67108864"]
+    arguments += [
+        f"--env={key}={value}" for key, value in {**EVERYWHERE, **env, **wanted.env}.items()
     ]
-    image, sources = protocol.local_name(wanted.image), [each.source for each in mounts]
+    arguments += [f"--volume={m.source}:{m.target}:{'ro' if m.read_only else 'rw'}" for m in mounts]
     return protocol.Container(
-        *("", name, image, wanted.fingerprint, arguments, wanted.model, wanted.draft, sources),
+        id="",
+        name=name,
+        image=protocol.local_name(wanted.image),
+        fingerprint=wanted.fingerprint,
+        arguments=arguments,
+        model=wanted.model,
+        draft=wanted.draft,
+        mounts=[each.source for each in mounts],
         slot=wanted.slot,
         gpus=list(wanted.gpus),
         memory_share=wanted.memory_share,

@@ -14,38 +14,29 @@ from .placement import Placed
 Hosts = tuple[str, ...]
 
 
-@dataclass(frozen=True)
-class Replica:
-    """What one ServedModel is given, and where that puts it."""
+def replica_name(placed: Placed) -> str:
+    """The name of its component. Pulumi's state has it, so it must not change."""
+    return f"{placed.slot}@{placed.hosts[0]}" if placed.slot else "model"
 
-    entry: ModelEntry
-    placed: Placed
 
-    @property
-    def name(self) -> str:
-        """Its ServedModel's name. A stack with `model` keeps the resource names of 0.1.0."""
-        return f"{self.placed.slot}@{self.placed.hosts[0]}" if self.placed.slot else "model"
-
-    @property
-    def container(self) -> str:
-        """Its TrtllmContainer's name, which replicas with the same image and hosts share."""
-        image, hosts = self.entry.image, self.placed.hosts
-        identity = protocol.digest(image, hosts)[:6]
-        return f"image-{identity}@{hosts[0]}" if self.placed.slot else "trtllm"
+def container_name(placed: Placed) -> str:
+    """The name of its TrtllmContainer, which replicas with the same image and hosts share."""
+    identity = protocol.digest(placed.entry.image, placed.hosts)[:6]
+    return f"image-{identity}@{placed.hosts[0]}" if placed.slot else "trtllm"
 
 
 @dataclass(frozen=True)
 class Plan:
-    replicas: list[Replica] = field(default_factory=list)
+    replicas: list[Placed] = field(default_factory=list)
     found: Findings = field(default_factory=Findings)
 
     @property
     def groups(self) -> list[Hosts]:
-        spans = (each.placed.hosts for each in self.replicas)
+        spans = (each.hosts for each in self.replicas)
         return list(dict.fromkeys(hosts for hosts in spans if len(hosts) > 1))
 
     def on(self, host: str) -> list[Placed]:
-        return [each.placed for each in self.replicas if host in each.placed.hosts]
+        return [each for each in self.replicas if host in each.hosts]
 
     def env_on(self, host: str) -> dict[str, str]:
         """The variables of all the host's models. Its downloads use those about the hub."""
@@ -54,9 +45,10 @@ class Plan:
     def described(self) -> dict[str, Any]:
         """The stack's output `models`."""
         models: dict[str, Any] = {}
-        for placed in (each.placed for each in self.replicas):
+        for placed in self.replicas:
             entry, listed = placed.entry, server.listed_name(placed.entry.model)
             about = {"model": listed, "aliases": entry.aliases, "running": entry.running}
+            about["load"] = entry.load
             where = {"hosts": list(placed.hosts), "slot": placed.slot, "port": entry.serve.port}
             models.setdefault(entry.name or listed, about | {"replicas": []})["replicas"].append(
                 where
@@ -72,7 +64,7 @@ def plan(settings: Settings) -> Plan:
             for own, hosts in _split(entry, names, _gpus_per_host(settings)):
                 placed = placement.place(own, hosts, heads[entry.name, hosts[0]])
                 heads[entry.name, hosts[0]] += 1
-                made.replicas.append(Replica(own, placed))
+                made.replicas.append(placed)
                 errors += placement.check(placed, settings.gpu).under(key).errors
         except ValueError as error:
             errors.append(f"{key}{error}")

@@ -30,8 +30,22 @@ class Placed:
         """The only GPUs that its container may see. Empty for a model that has its hosts alone."""
         return self.gpus if self.slot or self.entry.gpus or self.entry.gpu_memory else []
 
+    def on(self, host: str, replicas: int) -> protocol.Place:
+        """What one of its hosts is told. `replicas` is how many its model has."""
+        entry = self.entry
+        return protocol.Place(
+            slot=self.slot,
+            gpus=self.gpus,
+            memory_share=entry.memory_share,
+            port=entry.serve.port if host == self.hosts[0] else 0,
+            load=protocol.ALWAYS if entry.running else protocol.NEVER,
+            name=entry.name,
+            replicas=replicas,
+        )
+
     def __str__(self) -> str:
-        return self.slot or self.entry.model
+        name, number = self.entry.name, self.slot[len(self.entry.name) + 1 :]
+        return f"{name} (replica {number})" if number else name or self.entry.model
 
 
 def slot_name(name: str, index: int) -> str:
@@ -70,6 +84,7 @@ def conflicts(host: str, gpu: str | None, replicas: Sequence[Placed]) -> Iterato
                 f"{host} cannot tell {first.entry.name} from {others[0].entry.name}, as both "
                 f"would have the unit {protocol.TEMPLATE}{first.slot}; rename one"
             )
+            return  # their ports and GPUs clash only as a result
     for port, sharing in ports.items():
         if len(sharing) > 1:
             yield f"{_both(sharing)} want port {port} on {host}; set serve.port for one of them"

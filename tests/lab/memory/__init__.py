@@ -5,7 +5,7 @@
         host.deploy()  # stage and activate; env={"ENGINE": "crashes"} makes a bad release
         host.docker.kill("trtllm-openai")
         host.sleep(30)  # on the fake clock
-        assert host.verb("status")["supervisor"]["restarts"] == 1
+        assert host.verb("status")["slots"][""]["supervisor"]["restarts"] == 1
 
 - Each host imports its own copy of `node`. In it, `Path("/etc/x")` is under a temporary folder
   (`host.path("/etc/x")`), and `subprocess`, `time`, `socket` and the like are doubles (stdlib.py).

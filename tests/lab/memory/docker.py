@@ -41,6 +41,7 @@ class Docker:
     def __init__(self, host):
         self.host, self.running = host, True
         self.images, self._containers = set(), {}
+        self.networks = {"host", "none", "bridge"}
         self.broken = set()  # images that lack layers, as in the containerd store after a bad load
         self.other_tags = {}  # by image
         self.saves_whole, self.registry_error = True, ""
@@ -84,6 +85,16 @@ class Docker:
                 for each in self.containers.values():
                     if labels <= set(each.options["--label"]):
                         process.say(f"{each.name} {each.state}")
+            case ["inspect", "--format", "{{.State.Pid}}", name]:
+                if name not in self.containers:
+                    return process.fail(f"Error: No such object: {name}")
+                process.say(str(self.containers[name].process.pid))
+            case ["network", "create", "--label", _, name] if name not in self.networks:
+                self.networks.add(name)
+            case ["network", "inspect" | "rm" as action, name]:
+                if name not in self.networks:
+                    return process.fail(f"Error response from daemon: network {name} not found")
+                self.networks -= {name} if action == "rm" else set()
             case ["rm", "--force", *names]:
                 for name in set(names) & set(self.containers):
                     if started := self.containers.pop(name).process:
@@ -144,6 +155,8 @@ class Docker:
             return process.fail(f"docker: No such image: {container.image}", 125)
         if container.image in self.broken:
             return process.fail(f"docker: content digest {_id(container.image)}: not found", 125)
+        if not self.networks.issuperset(options["--network"]):
+            return process.fail(f"docker: network {options['--network'][0]} not found", 125)
         if container.name in self.containers:
             return process.fail(f'docker: The name "/{container.name}" is already in use', 125)
         for volume in options["--volume"]:  # Docker makes a folder where the source is missing

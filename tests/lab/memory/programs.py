@@ -72,6 +72,10 @@ def nvidia_smi(process):
     match process.argv[1:]:
         case ["--query-gpu=name,memory.total,memory.used,uuid,compute_cap", _]:
             process.say("NVIDIA H100 80GB HBM3, 81559, 0, GPU-0, 9.0")
+        case ["--query-gpu=utilization.gpu,temperature.gpu,power.draw,clocks.sm", _]:
+            # A test makes the GPU busy by writing a percentage there.
+            load = process.host.path("/gpu-percent")
+            process.say(f"{load.read_text() if load.exists() else 0}, 36, 70.1, 1980")
         case [query, _] if query.startswith("--query-compute-apps="):
             pass
         case _:
@@ -93,12 +97,17 @@ def ssh(process):
     raise NotImplementedError(process.argv)
 
 
-def ss(process):
-    """Lists a line for each request that a test has put in `host.open_requests`, by port."""
-    if process.argv[1:5] == ["-Htn", "state", "established", "dst"]:
-        port = int(process.argv[5].rpartition(":")[2])
-        for _ in range(process.host.open_requests.count(port)):
-            process.say(f"0 0 127.0.0.1:40000 127.0.0.1:{port}")
+def nsenter(process):
+    """Runs `ss` in a container, which has a line for each port in `host.open_requests`."""
+    match process.argv[1:]:
+        case ["--target", pid, "--net", "ss", "-Htn", "state", "established", "sport", "=", port]:
+            running = [c for c in process.host.docker.containers.values() if c.state == "running"]
+            if int(pid) not in [each.process.pid for each in running]:
+                return process.fail(f"nsenter: cannot open /proc/{pid}/ns/net")
+            for _ in range(process.host.open_requests.count(int(port[1:]))):
+                process.say(f"0 0 172.18.0.2{port} 172.18.0.1:40000")
+            return 0
+    raise NotImplementedError(process.argv)
 
 
 def cat(process):
@@ -121,7 +130,7 @@ def succeed(_process):
 
 
 PROGRAMS = {
-    **{each.__name__: each for each in (python3, sudo, visudo, gpasswd, ssh, ss, cat, tail)},
-    **dict.fromkeys(("true", "sync"), succeed),
+    **{each.__name__: each for each in (python3, sudo, visudo, gpasswd, ssh, nsenter, cat, tail)},
+    **dict.fromkeys(("true", "sync", "ss"), succeed),
     "nvidia-smi": nvidia_smi,
 }

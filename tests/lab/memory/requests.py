@@ -27,7 +27,7 @@ def model(
         name=protocol.Slot(fields.get("slot", "")).container(group=bool(peers)),
         image=IMAGE,
         fingerprint=host.module("host.docker").fingerprint(IMAGE),
-        arguments=["--gpus", "all"],
+        arguments=["--gpus", "all", "--network", "host" if peers else protocol.NETWORK],
         model=protocol.Weights(folder),
         hostfile="".join(f"{each.address} slots=1\n" for each in peers and (host, *peers)),
         peers=[each.address for each in peers],

@@ -11,7 +11,6 @@ import os
 import sys
 from unittest import mock
 
-from trtllm_deploy._steps import hooks
 from trtllm_deploy.node import protocol
 from trtllm_deploy.node.protocol.errors import Absent, Failure
 from trtllm_deploy.providers import base, claim, cleanup, drift, install
@@ -42,10 +41,10 @@ class Session(contextlib.AbstractContextManager):
 
 
 class Stack:
-    """`models` has each slot's environment. With `released`, state is written as 0.1.0 did."""
+    """`models` has each slot's environment."""
 
-    def __init__(self, host, name, user="ada", *, released=False):
-        self.host, self.name, self.released = host, name, released
+    def __init__(self, host, name, user="ada"):
+        self.host, self.name = host, name
         self.session, self.version = Session(host, user), "1"
         self.models, self.state, self.said = {"": {}}, {}, ""
 
@@ -71,25 +70,25 @@ class Stack:
                 self._delete(name)
 
     def _program(self):
-        new_id = None if self.released else self._dynamic("claim", claim.ClaimProvider())["id"]
+        new_id = self._dynamic("claim", claim.ClaimProvider())["id"]
         stored = self._cleanup("cleanup", "host", self.host.name, new_id)["claim"]
         self._claim, identity = protocol.decode(protocol.Claim, stored), stored.get("id")
         self._epoch = self._dynamic("drift", drift.DriftProvider(), claimId=identity)["serial"]
         request = dataclasses.asdict(protocol.Install(self._claim, self.host.name, True))
         inputs = {"request": request, "password": "", "version": self.version}
         self._dynamic("install", install.InstallProvider(), **inputs, epoch=self._epoch)
-        assigned = None
-        if "" not in self.models:
-            assigned = self._step("assign", "assign", protocol.Assign(sorted(self.models)))
+        places = [
+            protocol.Place(name, [0], SHARES.get(name, 0), PORTS[name], name=name)
+            for name in sorted(self.models)
+        ]
+        self._step("preflight", "assign", protocol.Assign(protocol.Assignment(places)))
         for name, env in self.models.items():
             slot = protocol.Slot(name)
-            fields = (
-                {"slot": name, "gpus": [0], "memory_share": SHARES.get(name, 0)} if name else {}
-            )
+            fields = {"slot": name, "gpus": [0], "memory_share": SHARES.get(name, 0)}
             container, activate = requests.model(
                 self.host, port=PORTS[name], env=env, container=fields
             )
-            self._step(f"stage-{name}", "stage", container, after=protocol.digest(assigned))
+            self._step(f"stage-{name}", "stage", container)
             intent = protocol.digest(activate, container.id)
             serial = self._cleanup(slot.part, slot.part, "model", identity, intent)["serial"]
             flags = {"job": slot.job("activate"), "container": container.id, "after": serial}
@@ -97,12 +96,9 @@ class Stack:
 
     def _cleanup(self, name, part, owner, identity, intent=""):
         stored = {"stack": f"trtllm/{self.name}", "part": part, "owner": owner, "purge": False}
-        stored |= {"id": identity} if identity else {}
+        stored["id"] = identity
         provider = cleanup.CleanupProvider()
-        outputs = self._dynamic(name, provider, claim=stored, rented=False, intent=intent)
-        if self.released:
-            outputs["claim"] = stored
-        return outputs
+        return self._dynamic(name, provider, claim=stored, rented=False, intent=intent)
 
     def _dynamic(self, name, provider, **given):
         inputs = {key: value for key, value in given.items() if value is not None}
@@ -121,7 +117,7 @@ class Stack:
         self._declared.add(name)
         if name in self.state and self.state[name][1] == inputs:
             return self.state[name][2]
-        hooks.log_in(self.session, self._claim)
+        remote_node.require_claim(self.session, self._claim)
         process = self.host.start(verb, request, user=self.session.user, **flags)
         if verb == self._killed_in:
             self.host.sleep(0.05)
@@ -139,8 +135,9 @@ class Stack:
     def running(self, env=()):
         """Raises Failure if the run fails. Its warnings go to `said`."""
         doubles = {"connect": lambda *_: self.session, "archive": lambda: archive(self.version)}
+        doubles["share"] = doubles["connect"]
         with (
-            mock.patch.multiple(remote_node, **doubles),
+            mock.patch.multiple(remote_node, create=True, **doubles),
             mock.patch.dict(os.environ, env),
             mock.patch.object(sys, "tracebacklimit", 1000, create=True),  # providers set it
             contextlib.redirect_stderr(io.StringIO()) as warnings,

@@ -90,7 +90,7 @@ class Assignment:
 @dataclass(frozen=True)
 class Assign:
     assignment: Assignment
-    preflight: Preflight
+    preflight: Preflight | None = None
 
 
 @dataclass(frozen=True)
@@ -100,3 +100,4 @@ class Obstacles:
     waits_for: list[Place]  # slots that stay, each with the place to which it is to move
     leaving: list[str]  # slots that have left the stack
     is_in_the_way: bool  # whether another slot waits for this one in turn
+    own_model: bool  # whether another replica of the same model is among the obstacles

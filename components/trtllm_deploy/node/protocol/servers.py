@@ -8,6 +8,7 @@ from .sources import Weights
 SINGLE = "trtllm-openai"
 MULTI = "trtllm-multinode"
 NAMES = (SINGLE, MULTI)  # of the unnamed slot's unit, and of its container
+NETWORK = "trtllm-deploy"  # Docker's, for the engines that run on one host
 ENGINE_METRICS = "return_perf_metrics: true"  # the option that adds /prometheus/metrics
 REHEARSAL = "trtllm-deploy-smoke"  # the name of the smoke test's container
 
@@ -42,13 +43,8 @@ class Container:
     hostfile: str = ""
     peers: list[str] = field(default_factory=list)
     slot: str = ""
-    gpus: list[int] = field(default_factory=list)  # their indices; empty for all
+    gpus: list[int] = field(default_factory=list)  # their indices
     memory_share: int = 0  # bytes on each GPU; 0 for all of it
-
-
-@dataclass(frozen=True)
-class Assign:
-    slots: list[str]
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ _CONTAINER = "trtllm-model-"
 
 @dataclass(frozen=True)
 class Slot:
-    """The slot with no name has the names and paths of 0.1.0. A stack with `model:` uses it."""
+    """The slot with no name has the unit and the container that NVIDIA's guides name."""
 
     name: str = ""
 
@@ -71,8 +71,18 @@ class Slot:
 
     @property
     def draining(self) -> Path:
-        """Exists while the slot is to get no new requests."""
+        """Holds the time until which the slot is to get no new requests."""
         return self._own(paths.RUNTIME / "draining")
+
+    @property
+    def occupied(self) -> Path:
+        """Holds the Place of the container that was last started."""
+        return self._own(paths.RUNTIME / "occupied")
+
+    @property
+    def evicted(self) -> Path:
+        """Holds the name of the slot for which this one was stopped."""
+        return self._own(paths.CONFIG / "evicted")
 
     @property
     def status_files(self) -> tuple[Path, Path]:
@@ -82,7 +92,8 @@ class Slot:
     @property
     def files(self) -> tuple[Path, ...]:
         """What is removed with its part of the ledger."""
-        return self.current, self.trial, self.draining, *self.status_files, self.releases
+        marks = self.trial, self.draining, self.evicted
+        return self.current, *marks, *self.status_files, self.releases
 
     def _own(self, path: Path) -> Path:
         return path.parent / "slots" / f"{self.name}.{path.name}" if self.name else path

@@ -5,6 +5,7 @@ The rollback happens here, so that Pulumi's state never records a release that f
 
 import contextlib
 import dataclasses
+import functools
 import time
 from typing import Any
 
@@ -12,12 +13,34 @@ from .. import protocol
 from ..cluster import peers
 from ..diagnosis.messages import describe
 from ..host import jobs, ledger, system, systemd
-from ..protocol import Slot, paths
+from ..protocol import Place, Slot
 from ..protocol.errors import Failure
-from . import guidance, releases, sharing, stage
-from .gateway.change import making_way
+from . import draining, guidance, releases, room, sharing, stage
 
 WAIT_SECONDS = 120  # for peers, memory and the port. `startSeconds` limits the load
+
+
+def start(request: protocol.Activate) -> dict[str, Any]:
+    """The first pass of a rolling change: activates a replica only if it takes no requests.
+
+    Once every replica has passed, each can be taken down while another serves. One that needs the
+    room of another replica has to be left for its turn.
+    """
+    container = stage.load(request.container)
+    slot, place = Slot(container.slot), Place.of(container, request.server.port)
+    if not request.running:
+        return activate(request)
+    if releases.takes_requests(slot) and _is_whole(slot):
+        return {}
+    if any(each.own_model for each in room.survey(place, container.peers).values()):
+        return {}
+    activate(request)
+    if not system.wait(lambda: releases.takes_requests(slot), WAIT_SECONDS):
+        raise Failure(
+            "This replica does not answer, so the others were left serving. See "
+            f"`trtllm-deploy logs --model {sharing.wanted(place).name}`."
+        )
+    return {}  # `activate` comes next, and reports
 
 
 def activate(request: protocol.Activate) -> dict[str, Any]:
@@ -27,30 +50,43 @@ def activate(request: protocol.Activate) -> dict[str, Any]:
     identity = releases.write(slot, _release(slot, container, request))
     ledger.hold(slot.part, request.owner)
     if (former := releases.units().get(slot, unit)) != unit:  # one host became a group, or back
+        draining.stop(slot, former)
         systemd.uninstall(former)
     was_running, old_limits = systemd.is_enabled(unit), system.read(slot.limits)
     # Limits are not part of a release: the supervisor reads new ones while it runs.
     ledger.write(slot.part, slot.limits, protocol.encode(request.limits))
     unit_changed = systemd.install(slot, unit, enabled=request.running)
-    if not request.running:
-        sharing.stop(slot, unit)
+    system.remove(slot.evicted)
+    try:
+        if not request.running:
+            draining.stop(slot, unit)
+            return {"release": identity, "launched": 0}
+        status = _try(container, identity, request, restart=unit_changed)
+        system.write(slot.current, identity)
+    except (Failure, OSError) as error:
+        with contextlib.suppress(OSError):
+            ledger.write(slot.part, slot.limits, old_limits or protocol.encode(request.limits))
+        outcome = _roll_back(container, identity, request.limits, was_running=was_running)
+        raise Failure(f"{describe(error)}\n{outcome}") from None
+    finally:  # also when the job is stopped
         system.remove(slot.trial)
-        return {"release": identity, "launched": 0}
-    with making_way(request.server.port):
-        try:
-            restart = unit_changed or _lost_a_rank(container, identity)
-            status = _switch(container, identity, request.limits, restart=restart)
-        except (Failure, OSError) as error:
-            with contextlib.suppress(OSError):
-                ledger.write(slot.part, slot.limits, old_limits or protocol.encode(request.limits))
-            outcome = _roll_back(container, identity, request.limits, was_running=was_running)
-            raise Failure(f"{describe(error)}\n{outcome}") from None
-    system.write(slot.current, identity)
-    system.remove(slot.trial)
+        system.remove(slot.draining)
     releases.prune(slot, keep=identity)
     if stage.prune(prune := protocol.Prune(slot.name, container.id)):
         peers.ask_all(container.peers, "prune", prune)
-    return {"release": identity, "launched": status.launched, "warnings": status.warnings}
+    return {"release": identity, "launched": status.launched} | _remarks(request.server, status)
+
+
+def _remarks(server: protocol.Server, status: releases.Status) -> dict[str, Any]:
+    notes, warnings = [], list(status.warnings)
+    if status.tokens_per_step > 1:
+        notes.append(f"Speculation is active: {status.tokens_per_step:.2f} tokens per step.")
+    elif "\nspeculative_config:" in f"\n{server.options}":
+        warnings.append(
+            "Speculation is set up, but no draft was accepted in a test reply. Check that the "
+            "draft model was made for this model."
+        )
+    return {"notes": notes, "warnings": warnings}
 
 
 def _release(slot: Slot, on: protocol.Container, request: protocol.Activate) -> protocol.Release:
@@ -67,11 +103,40 @@ def _release(slot: Slot, on: protocol.Container, request: protocol.Activate) -> 
     return protocol.Release(on.id, server)
 
 
-def _lost_a_rank(container: protocol.Container, identity: str) -> bool:
+def _try(
+    container: protocol.Container, identity: str, request: protocol.Activate, *, restart: bool
+) -> releases.Status:
+    slot, place = Slot(container.slot), Place.of(container, request.server.port)
+    before = releases.status(slot)
+    if not _has_its_room(slot, place, container.peers):
+        stop = functools.partial(draining.stop, slot, slot.unit(container.name))
+        room.make(place, container.peers, request.limits.start_seconds, stop)
+    restart |= (before.release, before.phase) == (identity, "serving") and not _is_whole(slot)
+    status = _switch(container, identity, request.limits, restart=restart)
+    if status != before and sharing.wanted(place).replicas > 1 and draining.has_gateway():
+        time.sleep(draining.NOTICE_SECONDS / 2)  # for it to see this replica before the next drains
+    return status
+
+
+def _serving(slot: Slot) -> protocol.Container | None:
+    unit = releases.units().get(slot)
+    if unit and releases.status(slot).phase == "serving" and systemd.state(unit) == "active":
+        with contextlib.suppress(Failure):
+            return stage.load(releases.load(slot, releases.status(slot).release).container)
+    return None
+
+
+def _has_its_room(slot: Slot, place: Place, others: list[str]) -> bool:
+    """True in most changes, which then need no login to a peer."""
+    old = _serving(slot)
+    port = releases.status(slot).port
+    return bool(old and old.peers == others and place.within(Place.of(old, port)))
+
+
+def _is_whole(slot: Slot) -> bool:
     """If a peer was replaced, its rank is gone, though the supervisor may not have noticed yet."""
-    status = releases.status(Slot(container.slot))
-    looks_well = (status.release, status.phase) == (identity, "serving")
-    return looks_well and False in peers.ask_all(container.peers, "has_rank", container.slot)
+    running = _serving(slot)
+    return bool(running and False not in peers.ask_all(running.peers, "has_rank", slot.name))
 
 
 def _switch(
@@ -79,31 +144,18 @@ def _switch(
 ) -> releases.Status:
     slot = Slot(container.slot)
     unit, before = slot.unit(container.name), releases.status(slot)
-    system.write(slot.trial, identity)
     if not restart and before.release == identity and systemd.state(unit) == "active":
-        if before.phase == "waiting":  # after a reboot, an evicted slot waits for its GPU
-            _evict(container)
+        system.write(slot.trial, identity)
         return _follow(slot, unit, identity, limits, failures=before.restarts)
-    jobs.progress("Stopping the old release" if systemd.is_active(unit) else "Starting")
-    _evict(container)
-    with sharing.drained(slot, unit):
+    with draining.drained(slot, unit):
+        jobs.progress("Stopping the old release" if systemd.is_active(unit) else "Starting")
+        system.write(slot.trial, identity)
         if releases.status(slot).release == identity:  # so that its restart count resets
             systemd.stop(unit)
             for file in slot.status_files:
                 system.remove(file)
         systemd.restart(unit)
     return _follow(slot, unit, identity, limits, failures=0)
-
-
-def _evict(container: protocol.Container) -> None:
-    sharing.evict(container.id)
-    if container.slot or system.read(paths.ASSIGNED):
-        peers.ask_all(container.peers, "evict", container.id, sharing.DRAIN_SECONDS + 200)
-
-
-def _reinstate(container: protocol.Container) -> None:
-    sharing.reinstate()
-    peers.ask_all(container.peers, "reinstate")
 
 
 def _follow(
@@ -151,14 +203,12 @@ def _roll_back(
             if (earlier.name, earlier.peers) == (failed.name, failed.peers):
                 jobs.progress("The new release failed. Restoring the previous one")
                 _switch(earlier, good, system.load(protocol.Limits, slot.limits) or limits)
-                _reinstate(failed)
+                room.give_back(slot.name, failed.peers)
                 return "The previous release was restored and is serving."
         except Failure:
             return f"The previous release failed too: see `journalctl -u {unit}`."
-        finally:
-            system.remove(slot.trial)
     systemd.stop(unit)
     systemd.install(slot, unit, enabled=False)
-    _reinstate(failed)
+    room.give_back(slot.name, failed.peers)
     what = f"This replica of {slot.name} is not" if slot.name else "Nothing is"
     return f"{why} {what} serving. The whole log: `journalctl -u {unit}`."

@@ -8,7 +8,6 @@ from ..host import docker, ledger, machine, systemd
 from ..protocol import Slot
 from ..protocol.errors import Failure
 from . import releases
-from .gateway import haproxy, health
 
 
 def status() -> dict[str, Any]:
@@ -20,6 +19,7 @@ def status() -> dict[str, Any]:
         problems.append(str(error))
     try:
         gpus = machine.gpus()
+        problems += filter(None, [machine.low_clock(gpus)])
     except Failure as error:
         problems.append(str(error))
     units, memory = releases.units(), machine.meminfo()
@@ -60,7 +60,7 @@ def _matches(source: str) -> list[str]:
     if source == "gateway":
         if "gateway" not in ledger.read().owners:
             raise Failure("This host runs no gateway.")
-        return [f"--identifier={name}" for name in (haproxy.MAIN.container, health.NAME)]
+        return [f"--identifier=trtllm-gateway{part}" for part in ("", "-health", "-adapter")]
     unit = releases.units().get(Slot(source.removeprefix("slot:")))
     if not unit:
         raise Failure("No such model is deployed on this host. Run `pulumi up`.")

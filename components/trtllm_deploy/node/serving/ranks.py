@@ -11,7 +11,7 @@ from pathlib import Path
 from .. import protocol
 from ..artifacts import view
 from ..cluster import peers
-from ..host import docker, machine, system, systemd
+from ..host import docker, ledger, machine, system, systemd
 from ..protocol import Slot, paths
 from ..protocol.errors import Absent, Failure
 from ..protocol.paths import Inside
@@ -48,13 +48,25 @@ def run_command(container: protocol.Container, *options: str) -> list[str]:
     )
 
 
-def make_room(container: protocol.Container) -> None:
+def make_room(container: protocol.Container, port: int = 0) -> None:
     docker.remove(*Slot(container.slot).containers)
-    sharing.require_room(container)
+    sharing.occupy(protocol.Place.of(container, port))
+    if protocol.NETWORK in container.arguments:
+        _make_network()
     autotuner.remove_damaged(container)
     if container.unified_memory:  # there, the page cache uses up memory that the GPU needs
         system.attempt("sync", seconds=300)
         Path("/proc/sys/vm/drop_caches").write_text("3\n")
+
+
+def _make_network() -> None:
+    """Docker keeps the containers of other networks out. `docker network prune` may remove it."""
+    exists = functools.partial(system.attempt, "docker", "network", "inspect", protocol.NETWORK)
+    if exists().returncode:
+        ledger.note("host", "network", protocol.NETWORK)
+        with system.locked():
+            if exists().returncode:
+                system.run("docker", "network", "create", "--label", docker.LABEL, protocol.NETWORK)
 
 
 def starting_peers(

@@ -1,6 +1,7 @@
 """A slot's releases, which never change once written, and its supervisor's status."""
 
 import contextlib
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -23,6 +24,7 @@ class Status:
     failure: str = ""
     warnings: list[str] = field(default_factory=list)
     load_seconds: float = 0
+    tokens_per_step: float = 0  # above 1 if speculation works
     overdue: bool = False  # serving, but the probe has had no answer for longer than usual
 
 
@@ -48,14 +50,18 @@ def status_of(slot: Slot, identity: str) -> Status:
 
 def publish(slot: Slot, status: Status) -> None:
     for file in slot.status_files:
-        with contextlib.suppress(OSError):  # a full disk is no reason to stop serving
-            system.save(file, status)
+        save_if_possible(file, status)
+
+
+def save_if_possible(file: Path, record: object) -> None:
+    with contextlib.suppress(OSError):  # a full disk is no reason to stop serving
+        system.save(file, record)
 
 
 def takes_requests(slot: Slot) -> bool:
     """Whether a gateway should send new requests to this slot."""
-    found = status(slot)
-    return found.phase == "serving" and not found.overdue and not slot.draining.exists()
+    found, draining = status(slot), time.time() < (system.load(float, slot.draining) or 0)
+    return found.phase == "serving" and not found.overdue and not draining
 
 
 def serving() -> dict[str, int]:

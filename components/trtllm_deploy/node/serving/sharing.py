@@ -1,164 +1,139 @@
-"""Several slots on one host: which of them the stack still wants, and making room for those.
+"""Several slots on one host: the places that the stack wants them in, and making room for those.
 
-Pulumi deletes a removed resource last, so a model that was removed from the stack file would hold
-its GPUs until its successor had failed to start. Such a slot is *leaving*, and is stopped as soon
-as a wanted slot needs one of its GPUs.
+Pulumi deletes a removed resource last, so a model that has left the stack would hold its GPUs until
+its successor had failed to start. It is therefore evicted as soon as it is in another's way. A slot
+that stays is never evicted: the other waits until its own change has moved it.
 """
 
-import contextlib
-import math
-import time
-from collections.abc import Iterator
+import functools
+from typing import Any
 
 from .. import protocol
-from ..host import docker, jobs, machine, system, systemd
-from ..protocol import Slot, paths
-from ..protocol.errors import Absent, Failure
-from . import releases, stage
-
-NOTICE_SECONDS = 2  # for a gateway to see that a slot is draining
-DRAIN_SECONDS = 300
+from ..cluster import peers
+from ..host import docker, ledger, machine, system, systemd
+from ..protocol import Assignment, Place, Slot, paths
+from ..protocol.errors import Absent
+from . import draining, releases, stage
 
 
-def assign(request: protocol.Assign) -> dict[str, float]:
-    """Records the slots that the stack wants here, and forgets those that have left.
+def assign(request: protocol.Assign) -> dict[str, Any]:
+    """Runs preflight, and then records the places. Also returns the slots that are to move."""
+    result = {}
+    if request.preflight:
+        from .. import checks  # slow to import, and every start of a model imports this module
 
-    The result is new each time, which makes `stage` run again. If this `up` fails and is reverted,
-    Pulumi's state still says that a forgotten slot is staged.
-    """
-    system.save(paths.ASSIGNED, request.slots)
-    used = in_use()
-    for container in stage.stored():
-        if container.slot and container not in used:  # going back to `model:` does not stage again
-            system.remove(Slot(container.slot).staged)
-            system.remove(paths.CONTAINERS / container.id)
-    _start_wanted()
-    return {"time": time.time()}
-
-
-def withdraw(slot: Slot) -> None:
-    """Called after a slot is removed, in case the stack has gone from `models:` back to `model:`.
-
-    A stack with `model:` never runs `assign`, so the old list would keep the unnamed slot marked as
-    leaving. If a listed slot was removed while the unnamed one is still here, the list is dropped.
-    """
-    if not _is_leaving(slot) and _is_leaving(Slot()) and Slot() in releases.units():
-        system.remove(paths.ASSIGNED)
-        _start_wanted()
+        result = checks.preflight(request.preflight)
+    system.save(paths.ASSIGNMENT, plan := request.assignment)
+    for slot in releases.units():  # evicted by an `up` that did not finish, and was then reverted
+        if slot.evicted.exists() and (place := plan.place(slot.name)) and place.port:
+            _bring_back(slot)
+    moving = [each.slot for each in _occupied() if plan.moves(each)] if plan.places[1:] else []
+    return {**result, "moving": moving}
 
 
-def _start_wanted() -> None:
-    for slot, unit in releases.units().items():  # evicted by an `up` that was then interrupted
-        if not _is_leaving(slot) and systemd.is_enabled(unit) and systemd.state(unit) == "inactive":
-            system.attempt("systemctl", "start", unit)
+def _assignment() -> Assignment:
+    """Before the first `assign`, every slot stays where it is."""
+    found = system.load(Assignment, paths.ASSIGNMENT)
+    return found or Assignment(unplaced=[each.slot for each in stage.stored()])
 
 
-def _is_leaving(slot: Slot) -> bool:
-    assigned = system.load(list[str], paths.ASSIGNED)
-    return assigned is not None and slot.name not in assigned
+def _occupied() -> list[Place]:
+    """The place of each slot that has a container here now."""
+    plan, slots = _assignment(), filter(None, map(Slot.of_container, docker.containers()))
+    return [
+        system.load(Place, slot.occupied) or plan.place(slot.name) or Place(slot.name)
+        for slot in slots
+    ]
 
 
-def _present() -> set[Slot]:
-    """The slots that have a unit or a container here."""
-    ranks = map(Slot.of_container, docker.containers())
-    return {*releases.units(), *filter(None, ranks)}
+def wanted(place: Place) -> Place:
+    """The slot's place as the stack has it, with its model's name and number of replicas."""
+    return _assignment().place(place.slot) or place
+
+
+def wanted_slots() -> list[Slot]:
+    """The slots that the stack wants here, and those that have a unit all the same."""
+    return list(dict.fromkeys([*map(Slot, _assignment().slots), *releases.units()]))
 
 
 def in_use() -> list[protocol.Container]:
     """The containers that are staged, serving, or needed for a rollback."""
-    stored = stage.stored()
-    gone = {slot for each in stored if _is_leaving(slot := Slot(each.slot))}
-    gone -= _present() if gone else set()
-    return [each for each in stored if Slot(each.slot) not in gone]
+    slots = {*wanted_slots(), *(Slot(each.slot) for each in _occupied())}
+    return [each for each in stage.stored() if Slot(each.slot) in slots]
 
 
-def _are_neighbours(one: protocol.Container, other: protocol.Container) -> bool:
-    apart = one.gpus and other.gpus and set(one.gpus).isdisjoint(other.gpus)
-    return one.slot != other.slot and not apart
+def obstacles(request: Place) -> protocol.Obstacles:
+    """What is in the way of this place on this host. It changes nothing."""
+    plan, occupied = _assignment(), _occupied()
+    found = plan.obstacles(request, occupied, _shareable(request, occupied))
+    moving = [place for name in found if (place := plan.place(name))]
+    leaving = [name for name in found if name not in plan.slots]
+    is_head, was_head = bool(request.port), Slot(request.slot) in releases.units()
+    if was_head and not is_head:  # a rank takes over from a whole replica
+        leaving.append(request.slot)
+    changes_role = is_head != was_head and any(each.slot == request.slot for each in occupied)
+    own = plan.place(request.slot) or request
+    return protocol.Obstacles(
+        waits_for=moving,
+        leaving=leaving,
+        is_in_the_way=any(
+            request.slot in plan.obstacles(each, occupied, _shareable(each, occupied))
+            for each in (plan.running if moving else ())
+        ),
+        own_model=changes_role or any(each.name == own.name for each in moving),
+    )
 
 
-def _neighbours(container: protocol.Container) -> dict[Slot, float]:
-    """The other slots that use one of the container's GPUs, each with the memory that it takes."""
-    shares: dict[Slot, float] = {}
-    for other in stage.stored():
-        if _are_neighbours(container, other):
-            slot = Slot(other.slot)
-            shares[slot] = max(shares.get(slot, 0), other.memory_share or math.inf)
-    return shares
+def evict(request: Place) -> None:
+    """Stops the slots that have left the stack and are in the way of this place."""
+    units = releases.units()
 
-
-def evict(request: str) -> None:
-    """Stops the leaving slots that are in the way of the container with this id."""
-    container = stage.load(request)
-    if _is_leaving(Slot(container.slot)):
-        # The slot is wanted after all. If it is the unnamed one, the stack has gone back to
-        # `model:`, which never runs `assign`, and wants no other slot.
-        others = system.load(list[str], paths.ASSIGNED) if container.slot else None
-        if others == [""]:  # that move failed and was reverted, which does not run `assign` again
-            others = sorted({each.slot for each in stage.stored()} - {"", container.slot})
-        system.save(paths.ASSIGNED, [*(others or ()), container.slot])
-    for slot in filter(_is_leaving, _neighbours(container)):
-        if unit := releases.units().get(slot):
-            stop(slot, unit)
+    def stop(slot: Slot) -> None:
+        unit = units.get(slot)
+        if not unit or systemd.is_enabled(unit):
+            system.save(slot.evicted, request.slot)
+        if unit:
+            systemd.install(slot, unit, enabled=False)
+            draining.stop(slot, unit)
         docker.remove(*slot.containers)
-    if _is_peer(container) and (unit := releases.units().get(Slot(container.slot))):
-        stop(Slot(container.slot), unit)  # this host's own replica gives way to a group's rank
+
+    peers.together(functools.partial(stop, Slot(name)) for name in obstacles(request).leaving)
 
 
-def _is_peer(container: protocol.Container) -> bool:
-    """Whether it is a named slot's, in a group whose head is another host."""
-    return bool(container.slot and container.hostfile and not container.peers)
+def reinstate(request: str) -> None:
+    """Starts the slots again that were evicted for this one, which has failed."""
+    for slot in {*releases.units(), *(Slot(each.slot) for each in stage.stored())}:
+        if system.load(str, slot.evicted) == request:
+            _bring_back(slot)
 
 
-def reinstate() -> None:
-    """Starts the evicted slots again, after their successor has failed."""
-    ranks = {Slot(each.slot) for each in stage.stored() if _is_peer(each)}
-    for slot, unit in releases.units().items():
-        gave_way = slot in ranks and slot.containers.isdisjoint(docker.containers())
-        if (gave_way or _is_leaving(slot)) and systemd.is_enabled(unit):
-            system.attempt("systemctl", "start", unit)
+def _bring_back(slot: Slot) -> None:
+    if unit := releases.units().get(slot):
+        systemd.install(slot, unit, enabled=True)
+        system.attempt("systemctl", "start", unit)
+    system.remove(slot.evicted)
 
 
-def require_room(container: protocol.Container) -> None:
-    """Raises Absent while the container has to wait for its neighbours."""
-    share = container.memory_share
-    free, total = _memory(container.gpus) if share else (0, 0)
-    if _is_leaving(Slot(container.slot)):
-        wanted = {
-            slot: taken
-            for slot, taken in _neighbours(container).items()
-            if not _is_leaving(slot) and _is_started(slot)
-        }
-        if wanted and share + sum(wanted.values()) > total * protocol.SHAREABLE:
-            raise Absent("It was removed from the stack, and another model has its GPU.")
-    if container.slot and not share and (other := _running_neighbour(container)):
-        raise Absent(f"{other.slot} has not left its GPU yet.")
-    if free < share:
+def occupy(place: Place) -> None:
+    """Called before a container starts. Raises Absent while there is no room for it."""
+    slot, plan = Slot(place.slot), _assignment()
+    if slot.evicted.exists() and slot.name not in plan.slots:
+        raise Absent("It was removed from the stack, and another model has its GPU.")
+    others = _occupied()
+    if blocking := place.crowded_by(others, _shareable(place, others)):
+        raise Absent(f"{blocking[0].slot or 'Another model'} has not left its GPU yet.")
+    if (share := place.memory_share) and (free := _memory(place.gpus)[0]) < share:
         raise Absent(
             f"Its gpuMemory is {share / 2**30:.1f} GiB, and only {free / 2**30:.1f} GiB are free. "
-            "`nvidia-smi` shows what else uses the GPU. If this `up` was to shrink or stop that "
-            "model, run it again."
+            "`nvidia-smi` shows what else uses the GPU."
         )
+    releases.save_if_possible(slot.occupied, place)
 
 
-def _running_neighbour(container: protocol.Container) -> protocol.Container | None:
-    """Pulumi changes models side by side, so one that is to stop or move may still be draining."""
-    for slot in releases.units():
-        with contextlib.suppress(Failure):  # it has never started
-            other = stage.load(releases.load(slot, releases.status(slot).release).container)
-            # The unnamed slot lists no GPUs, so nothing says that it has this one.
-            if (
-                slot.name
-                and _are_neighbours(container, other)
-                and other.name in docker.containers()
-            ):
-                return other
-    return None
-
-
-def _is_started(slot: Slot) -> bool:
-    unit = releases.units().get(slot)
-    return systemd.is_active(unit) if unit else not slot.containers.isdisjoint(docker.containers())
+def _shareable(place: Place, others: list[Place]) -> float:
+    """The bytes that models may have on each of the place's GPUs, where that matters."""
+    shared = place.memory_share and any(each.slot != place.slot for each in others)
+    return _memory(place.gpus)[1] * protocol.SHAREABLE if shared else float("inf")
 
 
 def _memory(indices: list[int]) -> tuple[int, int]:
@@ -171,27 +146,37 @@ def _memory(indices: list[int]) -> tuple[int, int]:
     return min(((total - used, total) for total, used in totals), default=(0, 0))
 
 
-def stop(slot: Slot, unit: str) -> None:
-    with drained(slot, unit):
-        systemd.stop(unit)
+def vacate_port(port: int) -> None:
+    """Drains and stops the slot that has left the stack and still listens on this port."""
+    plan = _assignment()
+    for slot, unit in releases.units().items():
+        if slot.name not in plan.slots and releases.status(slot).port == port:
+            draining.stop(slot, unit)
 
 
-@contextlib.contextmanager
-def drained(slot: Slot, unit: str) -> Iterator[None]:
-    """For stopping a slot's unit. A named slot first finishes the requests that it has."""
-    try:
-        if slot.name and releases.takes_requests(slot) and systemd.is_active(unit):
-            with contextlib.suppress(Failure):  # a damaged release must not keep it running
-                _drain(slot)
-        yield
-    finally:
-        system.remove(slot.draining)
+def retire(slot: Slot) -> None:
+    """Drains and stops a slot that is being removed, and forgets its containers on every host."""
+    own = [each for each in stage.stored() if each.slot == slot.name]
+    if unit := releases.units().get(slot):
+        draining.stop(slot, unit)
+    forget(slot.name)
+    peers.ask_all(sorted({peer for each in own for peer in each.peers}), "forget", slot.name, 8)
 
 
-def _drain(slot: Slot) -> None:
-    port = releases.load(slot, releases.status(slot).release).server.port
-    jobs.progress(f"Waiting for the open requests of {slot.name} to end")
-    system.write(slot.draining, "")
-    time.sleep(NOTICE_SECONDS)
-    connections = ("ss", "-Htn", "state", "established", "dst", f"127.0.0.1:{port}")
-    system.wait(lambda: not system.run(*connections), DRAIN_SECONDS)
+def forget(request: str) -> None:
+    """Removes what was staged for the slot of this name, unless the stack still wants it here."""
+    slot = Slot(request)
+    if request not in _assignment().slots:
+        system.remove(slot.staged)
+        stage.prune(protocol.Prune(request, serving=""))
+    system.remove(slot.evicted)
+
+
+def drain_all() -> None:
+    """For a host that leaves the stack."""
+    if ledger.peek():
+        peers.together(functools.partial(draining.stop, *each) for each in releases.units().items())
+
+
+stop = draining.stop
+withdraw = retire

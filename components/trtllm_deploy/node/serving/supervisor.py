@@ -108,7 +108,7 @@ class Supervisor:
         env = [f"--env={key}={value}" for key, value in self.server.env.items()]
         options = [f"--volume={file}:{paths.Inside.OPTIONS}:ro", *env]
         with ranks.starting_peers(self.container) as wait_for_peers:
-            ranks.make_room(self.container)
+            ranks.make_room(self.container, self.server.port)
             if not at_once:
                 wait_for_peers()
             self.wait_for_port()
@@ -129,16 +129,16 @@ class Supervisor:
         """Watches the engine until it has to end, and says why."""
         self.rules.launched()
         self.status.launched = time.time()
-        watcher = probe.Probe(self.server, self.rules)
+        watcher = probe.Probe(self.server, self.rules, self.container)
         try:
             for line in self.output(process):
                 if line is None:
-                    self.tick(log)
+                    self.tick(log, watcher)
                     if verdict := self.rules.verdict():
                         return (
                             f"{verdict}: {watcher.last_answer}" if watcher.last_answer else verdict
                         )
-                elif line and probe.MARK not in line:
+                elif line and not watcher.consumes(line):
                     print(line, flush=True)
                     log.feed(line)
                     if RANK_FAILED in line:
@@ -164,7 +164,7 @@ class Supervisor:
                     return
             yield None
 
-    def tick(self, log: engine_log.Log) -> None:
+    def tick(self, log: engine_log.Log, watcher: probe.Probe) -> None:
         with contextlib.suppress(Failure):
             self.rules.limits = _limits(self.slot)
         self.status.warnings = list(log.warnings)
@@ -173,6 +173,7 @@ class Supervisor:
             self.publish("loading", detail)
         else:
             self.status.load_seconds = self.rules.load_seconds
+            self.status.tokens_per_step = watcher.tokens_per_step
             self.status.overdue = self.rules.overdue
             self.publish("serving")
 

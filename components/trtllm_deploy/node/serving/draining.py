@@ -1,0 +1,54 @@
+"""Lets a slot finish its open requests before it stops."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+
+from ..host import jobs, ledger, system, systemd
+from ..protocol import Slot
+from ..protocol.errors import Failure
+from . import releases, stage
+
+NOTICE_SECONDS = 2  # for a gateway to see that a slot is draining
+DRAIN_SECONDS = 300
+
+
+def has_gateway() -> bool:
+    """Whether a gateway, here or on another host, may be sending requests to this host."""
+    return any(part.startswith(("gateway", "link-login")) for part in ledger.read().owners)
+
+
+def stop(slot: Slot, unit: str) -> None:
+    with drained(slot, unit):
+        systemd.stop(unit)
+
+
+@contextlib.contextmanager
+def drained(slot: Slot, unit: str) -> Iterator[None]:
+    """For stopping or restarting a slot's unit. The slot gets no new requests meanwhile."""
+    try:
+        if releases.status(slot).phase == "serving" and systemd.is_active(unit):
+            with contextlib.suppress(Failure):  # a damaged release must not keep it running
+                _drain(slot)
+        yield
+    finally:
+        system.remove(slot.draining)
+
+
+def _drain(slot: Slot) -> None:
+    release = releases.load(slot, releases.status(slot).release)
+    name = stage.load(release.container).name
+    jobs.progress(f"Waiting for the open requests of {slot.name or 'the model'} to end")
+    # The mark expires, so that a process that is killed here cannot hide a serving slot for ever.
+    system.save(slot.draining, time.time() + NOTICE_SECONDS + DRAIN_SECONDS + 30)
+    if has_gateway():
+        time.sleep(NOTICE_SECONDS)
+    # In the container's own network, which also has the connections that Docker forwards to it.
+    pid = system.run("docker", "inspect", "--format", "{{.State.Pid}}", name).strip()
+    inside = ["nsenter", "--target", pid, "--net"]
+    connections = ["ss", "-Htn", "state", "established", "sport", "=", f":{release.server.port}"]
+    started = time.monotonic()
+    while system.run(*inside, *connections):
+        if (waited := time.monotonic() - started) > DRAIN_SECONDS:
+            return
+        time.sleep(min(0.05 + waited / 10, 2))
