@@ -3,8 +3,7 @@
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from types import SimpleNamespace
-from typing import Any, Literal, Protocol
+from typing import Literal, Protocol
 
 import pulumi
 
@@ -122,18 +121,6 @@ def reach(
     return steps.declare(
         owner, head, [replica], keys, expose="lan", gateway=expose.gateway, port=port, parent=parent
     )
-
-
-def front(owner: str, lan: Lan, head: GpuHost, _port: object, *, parent: Any, **_: object) -> Any:
-    made = reach(owner, lan, head.machine, parent.replica, parent)
-    return SimpleNamespace(result={"certificate": made.certificate}, id=made.url)
-
-
-def endpoint(expose: Lan | Open | None, port: int, head: Login) -> str:
-    if isinstance(expose, Lan):
-        gateway = expose.gateway
-        return steps.url(head.host.address, gateway.port_beside(port), tls=gateway.tls)
-    return steps.url(head.host.address if expose else "127.0.0.1", port)
 
 
 def tunnel(port: int, head: Login) -> str:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import pulumi
 
-from ._steps import console, link
+from ._steps import console, linking
 from ._steps.handles import Replica
 from ._steps.host import Host
 from ._steps.inputs import report, shared, when_known
@@ -86,7 +86,7 @@ class Monitoring(pulumi.ComponentResource):
         secrets = [self._checked_url(*each) for each in urls.items()]
         services = combine(plan.services, options, targets, self.rules, *secrets)
 
-        earlier = [*(link.between(first, each) for each in peers), *map(self._monitor, peers)]
+        earlier = [*(linking.between(first, each) for each in peers), *map(self._monitor, peers)]
         step = self._monitor(first, earlier, peers=[each.name for each in peers], services=services)
         # As text, because Pulumi drops keys such as __metrics_path__ from a stack's outputs.
         self.targets = combine(lambda known, _: json.dumps(known), targets, step.id)

@@ -11,12 +11,13 @@ from typing import Any
 import pulumi
 
 from ..node import protocol
+from ..node.protocol.capabilities import Capabilities
 from ..plan import endpoints as plan
 from ..settings import Target
 from ..settings.access import Gateway, KeyLimits, check_distinct, check_gateway, check_keys
 from ..settings.secrets import clean_secret, secret_of
 from ..ssh import remote_node
-from . import console, link, order
+from . import console, linking, order
 from .handles import Machine, Replica
 from .host import Host
 from .inputs import when_known
@@ -73,7 +74,7 @@ def declare(
     request = combine(plan.request, owner, expose, gateway, port, checked, address)
     changed = _step(owner, "gateway", host, request, parent, on.checked)
     heads = dict.fromkeys(each.hosts[0] for each in replicas if each.hosts[0] is not host)
-    earlier = [changed, *(link.between(host, head) for head in heads)]
+    earlier = [changed, *(linking.between(host, head) for head in heads)]
     if not isinstance(checked, pulumi.Output):  # else one model may be an argument of another
         for step in earlier:
             order.goes_first("routes", host.name, step)
@@ -129,11 +130,22 @@ def _route(
     replica: Replica, upstream: pulumi.Input[protocol.Upstream]
 ) -> pulumi.Input[protocol.Route]:
     def route(
-        name: str, one: protocol.Upstream, aliases: list[str], running: bool
+        name: str, one: protocol.Upstream, aliases: list[str], running: bool, can: Capabilities
     ) -> protocol.Route:
-        return protocol.Route(name, [one], list(aliases), replica.any_name, paused=not running)
+        return protocol.Route(
+            name,
+            [one],
+            list(aliases),
+            replica.any_name,
+            paused=not running,
+            context_length=can.context_length,
+            task=can.task,
+            messages_api=can.messages_api,
+        )
 
-    return when_known(route, replica.name, upstream, replica.aliases, replica.running)
+    return when_known(
+        route, replica.name, upstream, replica.aliases, replica.running, replica.capabilities
+    )
 
 
 def _routed(upstreams: list[protocol.Upstream], running: list[bool]) -> protocol.Routed:

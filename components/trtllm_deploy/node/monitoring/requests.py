@@ -138,7 +138,7 @@ def rate(answers: Iterable[Request], now: float) -> float:
 
 
 def last_request() -> dict[str, float | None]:
-    """When a client last asked a model of this host, or its gateway, to generate."""
+    """When a client's last request to a model of this host, or to its gateway, ended."""
     tags = [GATEWAY, *_tags(models := {slot.name: slot.name for slot in releases.units()})]
     asked = (each for each in _read(tags, models, "--reverse") if each.outcome != "refused")
     return {"time": next((each.ended for each in asked), None)}

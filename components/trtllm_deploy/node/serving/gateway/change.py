@@ -1,7 +1,5 @@
 """The gateway's verbs, in the order in which an `up` runs them: `keys`, `gateway`, `routes`."""
 
-import contextlib
-
 from ... import protocol
 from ...artifacts import images
 from ...host import ledger, system
@@ -13,9 +11,6 @@ from . import haproxy, health, listening, state, tls
 from .state import State
 
 PROVED = paths.GATEWAY_DATA / "proved.json"  # the upstreams that have been reached once
-
-
-making_way = contextlib.nullcontext
 
 
 def keys(request: protocol.Grants) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from ... import protocol
 from ...host import ledger, link_key, system
-from ...protocol import Gateway, Grant, Upstream, paths
+from ...protocol import Gateway, Grant, Route, Upstream, paths
 from ...protocol.errors import Failure
 from ..links import near_end, reports
 from ..links.reports import Report
@@ -45,24 +45,34 @@ def wanted(planned: Gateway, before: State | None, *, port: int | None = None) -
     if planned.listen and planned.listen == now.listen:
         addresses = addresses or now.addresses  # the interface is down, or not up yet
     engines = {each for ports in here.slots.values() for each in ports}
+    routes = routing.with_leaving(planned.routes, now.routes, lambda each: _is_there(each, here))
+    names = list(dict.fromkeys([*addresses, *planned.tls_names]))
     gateway = replace(
         planned,
         port=port or listening.port(planned, now.port, engines),
         addresses=addresses,
-        tls_names=list(dict.fromkeys([*addresses, *planned.tls_names]))
-        if planned.tls_names
-        else [],
-        routes=routing.with_leaving(planned.routes, now.routes, lambda u: _is_there(u, here)),
+        tls_names=names if planned.tls_names else [],
+        routes=[_with_context(each, here) for each in routes],
     )
     return State(planned, gateway, grants)
+
+
+def _report(upstream: Upstream, here: Report) -> Report | None:
+    return reports.heard(upstream.host).report if upstream.remote else here
 
 
 def _is_there(upstream: Upstream, here: Report) -> bool:
     """True also while its host is silent."""
     if upstream.remote and not link_key.login(upstream.host):
         return False
-    report = reports.heard(upstream.host).report if upstream.remote else here
+    report = _report(upstream, here)
     return not report or upstream.port in report.slots.get(upstream.slot, ())
+
+
+def _with_context(route: Route, here: Report) -> Route:
+    """The plan knows only the settings. The hosts also know the model's own context length."""
+    known = [r.contexts.get(each.slot) for each in route.upstreams if (r := _report(each, here))]
+    return replace(route, context_length=min(filter(None, known), default=route.context_length))
 
 
 def write(state: State) -> dict[str, str]:

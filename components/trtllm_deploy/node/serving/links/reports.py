@@ -1,15 +1,16 @@
 """What a host says about its replicas."""
 
 import contextlib
+import functools
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ... import protocol
 from ...host import system
 from ...protocol import Slot, paths
 from ...protocol.errors import Failure
-from .. import releases
+from .. import releases, stage
 
 FOLDER = paths.RUNTIME / "links"
 PAUSE = 0.2
@@ -20,6 +21,7 @@ SILENCE_SECONDS = 5  # a host that has not reported for this long gets no reques
 class Report:
     serving: dict[str, int]  # the port of each slot that takes requests
     slots: dict[str, list[int]]  # the ports of each slot's releases, one of which a rollback needs
+    contexts: dict[str, int] = field(default_factory=dict)  # each slot's context length, or 0
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,21 @@ class Heard:
 
 
 def here() -> Report:
-    return Report(releases.serving(), {slot.name: _ports(slot) for slot in releases.units()})
+    statuses = {slot: releases.status(slot) for slot in releases.units()}
+    return Report(
+        releases.serving(),
+        {slot.name: _ports(slot) for slot in statuses},
+        {slot.name: _context(slot, each.release) for slot, each in statuses.items()},
+    )
+
+
+@functools.cache  # a release never changes
+def _context(slot: Slot, identity: str) -> int:
+    with contextlib.suppress(Failure):  # it has not started yet
+        release = releases.load(slot, identity)
+        own = stage.load(release.container).model.context
+        return release.server.capabilities.within(own).context_length
+    return 0
 
 
 def _ports(slot: Slot) -> list[int]:
