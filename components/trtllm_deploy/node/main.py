@@ -50,6 +50,8 @@ VERBS = {
     "status": "serving.overview",
     "engines": "serving.engines",
     "link-admit": "serving.links.far_end",
+    "load": "serving.gateway.sleepers",
+    "unload": "serving.gateway.sleepers",
     "report": "lifecycle.report",
     "inspect": "lifecycle.inspection",
     "gc": "lifecycle.garbage",
