@@ -15,7 +15,7 @@ import pytest
 
 from trtllm_deploy.cli import main
 from trtllm_deploy.cli.deployment import Deployment, Replica
-from trtllm_deploy.cli.launch import clients, endpoints
+from trtllm_deploy.cli.launch import clients, destination
 from trtllm_deploy.node.protocol.capabilities import Capabilities
 
 tomllib = pytest.importorskip("tomllib")
@@ -192,8 +192,8 @@ def test_a_tunnel_that_ends_comes_back_on_its_port(stack, monkeypatch):
                 yield listener.getsockname()[1]
 
     monkeypatch.setattr(Deployment, "session", lambda *_: Session())
-    monkeypatch.setattr(endpoints, "_RETRY_SECONDS", 0.01)
-    with endpoints._tunnel(stack()) as url:
+    monkeypatch.setattr(destination, "_RETRY_SECONDS", 0.01)
+    with destination._tunnel(stack()) as url:
         listeners[0].close()
         assert opened.acquire(timeout=60) and opened.acquire(timeout=60)
         assert url == f"http://127.0.0.1:{listeners[1].getsockname()[1]}/v1"

@@ -14,9 +14,9 @@ from urllib.parse import urlsplit
 
 from ...node.protocol.errors import Failure
 from .. import output
-from . import endpoints
+from . import destination
 from .clients import CLIENTS, KEY, Client
-from .endpoints import Access
+from .destination import Access
 
 _NO_KEY = "none"  # With no key at all, a client asks for a login, or sends its maker's token.
 _CA_FILE = "trtllm-ca.pem"
@@ -31,7 +31,7 @@ def run(args: Namespace) -> int:
         raise Failure(
             f"{client.title} is not on PATH. Install it: `npm install -g {client.package}`"
         )
-    with endpoints.opened(args) as access, tempfile.TemporaryDirectory() as scratch:
+    with destination.opened(args) as access, tempfile.TemporaryDirectory() as scratch:
         target = access.target
         settings = client.settings(target, os.environ)
         env = _environment(client, access, Path(scratch)) | settings.env
@@ -69,7 +69,7 @@ def _supervise(command: list[str], env: Mapping[str, str]) -> int:
 
 
 def _print(client: Client, args: Namespace) -> None:
-    access = endpoints.described(args)
+    access = destination.described(args)
     target, settings = access.target, client.settings(access.target, {})
     command = [args.client, *settings.command(args.arguments)]
     if args.json:
