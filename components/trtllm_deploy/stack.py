@@ -10,7 +10,7 @@ import pulumi
 from pulumi.runtime.config import CONFIG, get_config_env, is_config_secret
 
 from . import endpoint
-from ._steps import console, quiet_exit
+from ._steps import quiet_exit
 from ._steps.inputs import report
 from ._steps.replica import Serving
 from ._steps.step import combine, plainly
@@ -43,9 +43,7 @@ def read_settings() -> tuple[Settings, Secrets]:
         config = {key: everything[full] for key, full in own.items()}
         secret_keys = [key for key, full in own.items() if is_config_secret(full)]
         loaded = load(config, secret_keys, catalog.project_file())
-    report(Findings(warnings=loaded.warnings))
-    for note in loaded.notes:
-        console.info(note)
+    report(Findings(warnings=loaded.warnings), notes=loaded.notes)
     return loaded.settings, {
         key: pulumi.Output.secret(value) for key, value in loaded.secrets.items()
     }

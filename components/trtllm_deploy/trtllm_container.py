@@ -127,7 +127,7 @@ class TrtllmContainer(pulumi.ComponentResource):
 
         def check(image: str, ring: object) -> str:
             if ring:
-                report(check_ring_image(image), self)
+                report(check_ring_image(image))
             return image
 
         when_known(check, self.image, group.ring)  # runs even in the first preview

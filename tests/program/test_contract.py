@@ -34,6 +34,7 @@ def commands(names):
 
 MODEL = {
     "trtllm-claim": f"{DYNAMIC}Claim",
+    "trtllm-models": "trtllm:index:Record",
     "trtllm": "trtllm:index:TrtllmContainer",
     "model": "trtllm:index:ServedModel",
     "model-cleanup": f"{DYNAMIC}Cleanup",
@@ -96,7 +97,7 @@ SETTINGS |= {"MonitoringOptions"}
 
 
 def types(resources):
-    return {name: each.typ for name, each in resources.items()}
+    return {name: each.typ for name, each in resources.items() if name != "trtllm-notices"}
 
 
 def test_resource_names_and_outputs(preview_stack):

@@ -1,14 +1,14 @@
 """Checks arguments that may be Outputs: plain values at once, and Outputs when they are known."""
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import pulumi
 
 from ..settings import Findings
-from . import console
+from . import console, records
 from .step import combine, plainly
 
 T = TypeVar("T")
@@ -54,12 +54,39 @@ def shared(key: str, initial: T) -> T:
     return state.setdefault(key, initial)  # type: ignore[no-any-return]
 
 
-def report(found: Findings, resource: pulumi.Resource | None = None) -> None:
-    """Raises the errors together, or logs the warnings that have not been logged yet."""
+def report(found: Findings, _about: object = None, *, notes: Sequence[str] = ()) -> None:
+    """Raises the errors together. A warning or a note is shown until an `up` has shown it."""
     if found.errors:
         raise console.refusal("\n".join(found.errors))
-    logged: list[str] = shared("warnings", [])
-    for warning in found.warnings:
-        if not any(each.endswith(warning) for each in logged):  # it may have had a key's prefix
-            logged.append(warning)
-            console.warn(warning, resource)
+    shared("notices", _Notices()).add(found.warnings, notes)
+
+
+class _Notices:
+    def __init__(self) -> None:
+        self._seen: list[str] = []
+        self._waiting: dict[str, Callable[[str], None]] | None = {}
+
+    def add(self, warnings: Sequence[str], notes: Sequence[str]) -> None:
+        for text in [*warnings, *notes]:
+            if any(each.endswith(text) for each in self._seen):  # it may have had a key's prefix
+                continue
+            self._seen.append(text)
+            show = console.warn if text in warnings else console.info
+            if self._waiting is None:  # found in an `apply`, too late to be stored
+                show(text)
+                continue
+            if not self._waiting:
+                self._store(self._waiting)
+            self._waiting[text] = show
+
+    def _store(self, waiting: dict[str, Callable[[str], None]]) -> None:
+        def close() -> list[str]:
+            self._waiting = None
+            return list(waiting)
+
+        def show_new(old: records.Inputs | None) -> None:
+            for text, show in waiting.items():
+                if old is not None and text not in old.get("shown", ()):
+                    show(text)
+
+        records.keep("trtllm-notices", {"shown": once_declared(close)}, show_new)

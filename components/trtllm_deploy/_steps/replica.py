@@ -14,7 +14,7 @@ from ..node.protocol.capabilities import Capabilities
 from ..plan import containers, forecast, needs, server
 from ..plan.placement import Placed
 from ..settings import Limits, check_engine, image_version
-from . import order, rollout
+from . import order, outlook, records, rollout
 from .delivery import Delivered, Delivery
 from .handles import Replica, Runtime
 from .inputs import field_of, report, when_known
@@ -70,10 +70,11 @@ class _Steps:
         if wanted.independent:
             for machine in self.group.machines:
                 machine.bookings.note_staging(wanted.slot.name, staged)
-        activate = self._activate(container, engine, [*staged, *tried])
+        request = self._request(engine)
+        activate = self._activate(container, request, [*staged, *tried])
         listed = when_known(server.listed_name, field_of(placed, "entry.model"))
         capabilities = field_of(placed, "entry.capabilities")
-        return Replica(
+        replica = Replica(
             hosts=self.group.hosts,
             slot=wanted.slot.name,
             port=field_of(placed, "entry.serve.port"),
@@ -87,6 +88,10 @@ class _Steps:
             members=self.group.members,
             ready=activate.result,
         )
+        outlook.add(
+            outlook.Change(self.name, self.group, placed, replica, activate, request, container)
+        )
+        return replica
 
     def _try_gpus(self) -> list[Step]:
         """An all-reduce test on each host, if the model is known to use several GPUs there."""
@@ -140,9 +145,7 @@ class _Steps:
 
         def check(known: Placed, version: str | None) -> None:
             entry = known.entry
-            report(
-                check_engine(version, entry.serve, entry.options, entry.speculative), self.parent
-            )
+            report(check_engine(version, entry.serve, entry.options, entry.speculative))
             if known is not self.placed and server.draft_of(entry) and not self.wanted.has_draft:
                 raise ValueError("With Outputs among the arguments, name a draft in `speculative`.")
 
@@ -180,21 +183,26 @@ class _Steps:
         step = Step(f"{self.name}-size-cache", self.head, "size-cache", request, parent=self.parent)
         return step.result.apply(lambda result: int(result["tokens"]))
 
-    def _activate(
-        self,
-        container: Output[str],
-        engine: Input[protocol.Server],
-        waits_for: Sequence[pulumi.Resource],
-    ) -> Step:
-        wanted, slot = self.wanted, self.wanted.slot
+    def _request(self, engine: Input[protocol.Server]) -> dict[str, Any]:
+        """`planned` is for the next preview. The container's id comes on the command line."""
+        wanted, placed = self.wanted, self.placed
         request = {
             "owner": self.name,
             "server": engine,
             "limits": when_known(lambda each: protocol.Limits(**each.model_dump()), wanted.limits),
             "running": field_of(self.placed, "entry.running"),
+            "planned": forecast.fingerprint(placed, is_open=wanted.is_open)
+            if isinstance(placed, Placed)
+            else "",
         }
         if wanted.engine_metrics:
             request["engine_metrics"] = True
+        return request
+
+    def _activate(
+        self, container: Output[str], request: dict[str, Any], waits_for: Sequence[pulumi.Resource]
+    ) -> Step:
+        wanted, slot = self.wanted, self.wanted.slot
         cleanup = Cleanup(
             f"{self.name}-cleanup",
             self.head,
@@ -217,10 +225,10 @@ class _Steps:
                 after=[cleanup.serial, self.group.epoch, after],
                 job=slot.job("activate"),
                 fields={"container": container},
+                in_preview=records.past().hooks if verb == "activate" else None,
             )
 
-        known = self.placed if wanted.independent and isinstance(self.placed, Placed) else None
-        planned = forecast.fingerprint(known, is_open=wanted.is_open) if known else ""
+        planned = request["planned"] if wanted.independent else ""
         return rollout.of(wanted.served_as).join(declare, planned)
 
 
