@@ -73,12 +73,7 @@ def wire(
         host: [port for port in cabled_ports(survey) if port.reaches] or cabled_ports(survey)
         for host, survey in surveys.items()
     }
-    refuse(
-        f"{host} has no fabric port with a cable. Plug in the QSFP cable at both ends, or "
-        "name other ports under the hosts' `fabric`."
-        for host in cabled
-        if not cabled[host]
-    )
+    refuse(why_no_port(host, surveys[host]) for host in cabled if not cabled[host])
     plan = wiring(surveys, choose(cabled, DEFAULTS, numbers))
     plan.warnings[:0] = _subnet_warnings(plan.members[0].addresses)
     return plan
@@ -114,9 +109,35 @@ def subnet(address: str) -> IPv4Network:
 
 
 def cabled_ports(survey: protocol.Survey) -> list[Port]:
-    """Sorted by socket and then by PCIe link: enp1s0f1np1 and enP2p1s0f1np1 share one socket."""
-    found = [each for each in survey.ports if each.rdma and each.carrier]
+    """Those that can take an address, which a member of a bond or a bridge cannot.
+
+    They are sorted by socket and then by PCIe link: enp1s0f1np1 and enP2p1s0f1np1 share one socket.
+    """
+    found = [each for each in survey.ports if each.rdma and each.carrier and not each.master]
     return sorted(found, key=lambda each: (not each.name.endswith("np1"), each.name.swapcase()))
+
+
+def why_no_port(host: str, survey: protocol.Survey) -> str:
+    if member := next((p for p in survey.ports if p.rdma and p.carrier and p.master), None):
+        return _bonded(host, survey, member.master)
+    return (
+        f"{host} has no fabric port with a cable. Plug in the QSFP cable at both ends, or "
+        "name other ports under the hosts' `fabric`."
+    )
+
+
+def _bonded(host: str, survey: protocol.Survey, master: str) -> str:
+    members = " and ".join(each.name for each in survey.ports if each.master == master)
+    addresses = [a for each in survey.ports if each.name == master for a in each.addresses]
+    use = (
+        f"give this host `fabric: {{{master}: {addresses[0]}}}` and the others theirs"
+        if addresses
+        else f"give {master} an address and name it under each host's `fabric`"
+    )
+    return (
+        f"{master} on {host} is a bond or bridge of {members}, and RDMA may not pass through it. "
+        f"Take the ports out of {master}. Or, to use it as it is, {use}."
+    )
 
 
 def as_wanted(surveys: Surveys, wanted: Mapping[str, Addresses]) -> dict[str, Addresses]:
@@ -134,6 +155,10 @@ def _conflicts(host: str, survey: protocol.Survey, wanted: Addresses) -> Iterato
                 f"{host} has no cable in a port called {name} (cabled: {cabled}). Correct its "
                 "`fabric`."
             )
+        elif port.master:
+            yield _bonded(host, survey, port.master)
+        elif not port.addresses and any(each.master == name for each in survey.ports):
+            yield _bonded(host, survey, name)
         elif address not in port.addresses and (port.addresses != port.adopted or port.claimed_by):
             yield (
                 f"`fabric` asks for {address} on {name} of {host}, which "

@@ -45,11 +45,12 @@ def survey(ssh_connection: str = "22") -> protocol.Survey:
     # The address that we logged in at is never adopted, because `destroy` would then remove it.
     configured = {*login_addresses, *re.findall(r"[\d.]{7,}", " ".join(t for _, t in configs))}
     ours, adopted = dict(network.given()), dict(network.given("adopted"))
+    masters = {each.master for each in found.values()}
 
     def port(name: str, live: network.Interface) -> protocol.Port:
         theirs = [each for each in live.addresses if each != ours.get(name)]
         kept = [adopted[name]] if name in adopted else []
-        can_adopt = name in rdma and not live.dhcp and merged.returncode == 0
+        can_adopt = name in rdma - masters and not live.dhcp and merged.returncode == 0
         return protocol.Port(
             name,
             name in rdma,
@@ -59,6 +60,7 @@ def survey(ssh_connection: str = "22") -> protocol.Survey:
             device=devices.get(name, ""),
             unconfigured=[a for a in theirs if can_adopt and a.split("/")[0] not in configured],
             adopted=kept,
+            master=live.master,
         )
 
     names = sorted(name for name in found if not name.startswith(("veth", "docker", "br-")))

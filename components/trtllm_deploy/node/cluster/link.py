@@ -174,6 +174,3 @@ def check_tcp(request: TcpCheck) -> list[str]:
             for _ in request.addresses:
                 server.accept()[0].close()
     return [each for each, ok in zip(request.addresses, reached, strict=True) if not ok]
-
-
-meet = check_tcp  # 0.1.0's name for this question

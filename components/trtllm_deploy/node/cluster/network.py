@@ -20,6 +20,7 @@ class Interface:
     mtu: int
     addresses: list[str]
     dhcp: bool = False
+    master: str = ""
 
 
 def interfaces() -> dict[str, Interface]:
@@ -31,6 +32,7 @@ def interfaces() -> dict[str, Interface]:
             each["mtu"],
             [f"{address['local']}/{address['prefixlen']}" for address in ipv4],
             any(address.get("dynamic") for address in ipv4),
+            each.get("master", ""),
         )
     return found
 

@@ -21,6 +21,7 @@ class Port:
     unconfigured: list[str] = field(default_factory=list)  # addresses that a reboot would lose
     adopted: list[str] = field(default_factory=list)  # those that we have since made permanent
     reaches: list[str] | None = None  # the hosts on its cable, once `neighbours` has run
+    master: str = ""  # the bond or bridge that it is a member of
 
 
 @dataclass(frozen=True)
