@@ -1,6 +1,6 @@
 """A GPU machine rented from Massed Compute."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import pulumi
 import pydantic
@@ -8,7 +8,14 @@ from pulumi import dynamic
 
 from ._steps.engine_version import require_recent_pulumi
 from ._steps.step import combine
-from .providers.massed_compute import BootProvider, InstanceProvider, LeaseProvider, MeterProvider
+from .providers.base import stack_name
+from .providers.massed_compute import (
+    MACHINE,
+    BootProvider,
+    InstanceProvider,
+    LeaseProvider,
+    MeterProvider,
+)
 from .settings import MassedCompute
 from .settings.secrets import clean_secret
 
@@ -33,7 +40,7 @@ class _Meter(dynamic.Resource, module="trtllm", name="Meter"):
 class RentedVm(pulumi.ComponentResource):
     """A VM that `up` launches and `destroy` terminates. It bills for all the time in between.
 
-    Changing the product, image, region or name replaces the VM and erases its disk.
+    Changing the product, image or region replaces the VM and erases its disk.
     """
 
     ssh: pulumi.Output[str]
@@ -95,6 +102,34 @@ class RentedVm(pulumi.ComponentResource):
                 "refuses a launch. It bills until `pulumi destroy`.",
                 self,
             )
+
+
+def keeping_vms(machines: Mapping[str, MassedCompute]) -> dict[str, pulumi.ResourceOptions]:
+    """For all of a stack's VMs by name, options with which a renamed one keeps its disk.
+
+    A new name takes over a VM of the same kind whose name has gone.
+    """
+    rented = _rented()
+    unnamed = [name for name in rented if name not in machines]
+    options = {name: pulumi.ResourceOptions() for name in machines}
+    for name in (each for each in machines if each not in rented):
+        kind = [getattr(machines[name], key) for key in MACHINE]
+        if former := next((each for each in unnamed if rented[each] == kind), None):
+            unnamed.remove(former)
+            options[name] = pulumi.ResourceOptions(aliases=[pulumi.Alias(name=former)])
+    return options
+
+
+def _rented() -> dict[str, list[object]]:
+    """The kind of each VM in the state. The stack's outputs would miss those of a failed `up`."""
+    state = pulumi.runtime.invoke(
+        "pulumi:pulumi:readStackResourceOutputs", {"stackName": stack_name()}
+    ).value
+    return {
+        urn.rpartition("::")[2].removesuffix("-lease"): [each["outputs"][key] for key in MACHINE]
+        for urn, each in (state or {}).get("outputs", {}).items()
+        if each["type"].endswith("trtllm:Lease")
+    }
 
 
 def _checked_machine(machine: object) -> MassedCompute:

@@ -15,11 +15,14 @@ from lab.plugins import loopback, workspace
 PROGRAM = """
 import os
 import pulumi
-from trtllm_deploy.rented_vm import RentedVm
+from trtllm_deploy.rented_vm import RentedVm, keeping_vms
 from trtllm_deploy.settings import MassedCompute
 
-machine = MassedCompute(product=os.environ["PRODUCT"], image=184, name="mine")
-vm = RentedVm("gpu", machine=machine, token=os.environ["TOKEN"], private_key=os.environ["KEY"])
+machine = MassedCompute(product=os.environ["PRODUCT"], image=184)
+access = {"token": os.environ["TOKEN"], "private_key": os.environ["KEY"]}
+for name, opts in keeping_vms(dict.fromkeys(os.environ["HOSTS"].split(), machine)).items():
+    vm = RentedVm(name, machine=machine, **access, opts=opts)
+    pulumi.export(f"{name}-uuid", vm.uuid)
 pulumi.export("ssh", vm.ssh)
 pulumi.export("price", vm.hourly_price)
 """
@@ -34,7 +37,7 @@ class Project:
         (folder / "Pulumi.yaml").write_text(f"name: rented\n{runtime}")
         (folder / "__main__.py").write_text(PROGRAM)
         self.env = os.environ | workspace.variables(folder)
-        self.env |= {"MASSED_COMPUTE_API_BASE_URL": cloud.url, "TOKEN": api.TOKEN}
+        self.env |= {"MASSED_COMPUTE_API_BASE_URL": cloud.url, "TOKEN": api.TOKEN, "HOSTS": "gpu"}
         self.env |= {"PRODUCT": "gpu_1x_h100", "KEY": loopback.make_key(folder / "key").read_text()}
         self.run("stack", "init", "test")
 
@@ -77,7 +80,7 @@ def test_one_vm_at_a_time_from_preview_to_destroy(project, cloud):
     project.run(*UP)
     (first,) = cloud.vms
     outputs = json.loads(project.run("stack", "output", "--json"))
-    assert outputs == {"ssh": f"Ubuntu@{first.address}", "price": 2.73}
+    assert outputs == {"ssh": f"Ubuntu@{first.address}", "price": 2.73, "gpu-uuid": first.uuid}
 
     # A teammate with another key and a newer token.
     cloud.tokens = {"rotated"}
@@ -106,11 +109,26 @@ def test_one_vm_at_a_time_from_preview_to_destroy(project, cloud):
     for saved in (project.folder / "state").rglob("*.json"):
         assert not any(word in saved.read_text() for word in (api.TOKEN, "rotated", "PRIVATE"))
 
-    cloud.tokens, project.env["TOKEN"] = {"newest"}, "newest"
-    assert "--target" in project.run(*DESTROY, fails=True)
-    project.run(*UP, "--target", "**-lease", "--target", "**-instance")
+    cloud.tokens = {"newest"}
+    assert "config set --secret massedComputeToken --stack test" in project.run(
+        *DESTROY, fails=True
+    )
+    project.run("config", "set", "--secret", "massedComputeToken", "newest")
     project.run(*DESTROY)
     assert (cloud.billing, cloud.keys) == ([], [])
+
+
+def test_a_renamed_host_keeps_its_vm(project, cloud):
+    def vms(hosts):
+        project.env["HOSTS"] = hosts
+        project.run(*UP)
+        outputs = json.loads(project.run("stack", "output", "--json"))
+        return [outputs[f"{name}-uuid"] for name in hosts.split()]
+
+    one, two = vms("one two")
+    assert vms("two first") == [two, one]
+    assert vms("first") == [one]
+    assert ([vm.uuid for vm in cloud.billing], len(cloud.vms)) == ([one], 2)
 
 
 def descendants(pid):

@@ -89,6 +89,8 @@ class Cloud:
             return 403, {"message": "Read-only token"}
         if token in self.strangers and call == "GET /instance":
             return 200, {"runningInstances": []}
+        if token in self.strangers and call.startswith("GET /instance/"):
+            return 404, {"message": "Not found"}
         routes: dict[str, Callable[..., Reply]] = {
             "GET /gpu-inventory": self._inventory,
             "GET /instance": self._list,

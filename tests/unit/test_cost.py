@@ -10,7 +10,7 @@ NOW = datetime(2026, 3, 2, 12, 30, tzinfo=timezone.utc).timestamp()
 
 
 def shown(outputs):
-    return [cost.describe(cost.so_far(vm, NOW)) for vm in cost.rented(outputs).values()]
+    return [cost.describe(cost.so_far(vm, NOW)) for vm in outputs["rented"].values()]
 
 
 @pytest.mark.parametrize(
@@ -29,8 +29,3 @@ def test_from_the_vendors_reply_to_the_status_line(created, price, text):
         {"rented": {"a": {"hourlyPrice": vm.hourly_price, "launchedAt": vm.launched_at}}}
     )
     assert line.startswith(text)
-
-
-def test_the_outputs_of_0_1_0_give_the_price_alone():
-    assert "unknown time at $2.73 an hour." in shown({"hourlyPrice": 2.73})[0]
-    assert shown({"model": "not/rented"}) == []

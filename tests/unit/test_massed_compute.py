@@ -14,7 +14,7 @@ from lab import massed_compute as api
 from lab.plugins.loopback import make_key
 from trtllm_deploy.providers import massed_compute as providers
 from trtllm_deploy.providers.base import Failed
-from trtllm_deploy.vendors import launches
+from trtllm_deploy.vendors import launches, renting
 from trtllm_deploy.vendors import massed_compute_api as client
 
 KEY = "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIDh8ZHV0sUuJ1xUeYQnXzJqU0m1bqk0w3xVb2oQy7Q9d me@laptop"
@@ -40,8 +40,8 @@ def cloud(monkeypatch):
 @pytest.fixture
 def impatient(monkeypatch):
     monkeypatch.setattr(launches, "APPEAR_SECONDS", 0)
-    for name in ("_BOOT_SECONDS", "_END_SECONDS"):
-        monkeypatch.setattr(providers, name, 0)
+    for name in ("BOOT_SECONDS", "END_SECONDS"):
+        monkeypatch.setattr(renting, name, 0)
 
 
 def lease(**changes):
@@ -253,14 +253,37 @@ def test_a_vanished_vm_is_noticed(cloud, impatient):
     assert TERMINATE not in cloud.calls
 
 
-def test_a_vm_that_never_answers_is_reported_and_can_be_terminated(cloud, impatient):
+@pytest.mark.parametrize(
+    ("status", "said"), [("rented", "did not answer on SSH"), ("Stopped", "state 'stopped'")]
+)
+def test_a_vm_that_never_boots_is_terminated_and_the_next_up_tries_another(
+    cloud, impatient, status, said
+):
+    held, working = lease(), cloud.on_launch
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         cloud.on_launch = lambda vm: f"127.0.0.1:{closed.getsockname()[1]}"
-        instance = launch(lease())
-        assert "is billing" in failure(lambda: boot(instance))
-    cloud.vms[0].status = "Stopped"
-    assert "'stopped'" in failure(lambda: boot(instance))
+        cloud.dialect = api.Dialect(running=status)
+        shown = failure(lambda: launch(held))
+    assert (said in shown, "bills no more" in shown, cloud.billing) == (True, True, [])
+    cloud.on_launch, cloud.dialect = working, api.Dialect()
+    assert [launch(held).id] == [vm.uuid for vm in cloud.billing]
+
+
+def test_a_dead_vm_that_cannot_be_terminated_is_said_to_bill(cloud, impatient):
+    cloud.dialect, cloud.faults[TERMINATE], held = api.Dialect(running="error"), [500] * 4, lease()
+    assert "still billing" in failure(lambda: launch(held))
+    LEASE.delete(held.id, held.outs)
+    assert cloud.billing == []
+
+
+def test_a_newer_token_never_makes_a_billing_vm_look_gone(cloud, monkeypatch):
+    instance = launch(lease())
+    cloud.tokens, cloud.strangers = {"rotated"}, {"stranger"}
+    assert "--run-program" in failure(lambda: INSTANCE.delete(instance.id, instance.outs))
+    monkeypatch.setenv("MASSED_COMPUTE_API_KEY", "stranger")
+    assert "another account's" in failure(lambda: INSTANCE.delete(instance.id, instance.outs))
+    monkeypatch.setenv("MASSED_COMPUTE_API_KEY", "rotated")
     INSTANCE.delete(instance.id, instance.outs)
     assert cloud.billing == []
 

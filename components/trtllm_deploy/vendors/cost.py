@@ -14,14 +14,6 @@ class Cost(TypedDict):
     cost: float | None
 
 
-def rented(outputs: Mapping[str, Any]) -> dict[str, Any]:
-    """By host name. A stack last deployed by 0.1.0 has only the price of all its VMs together."""
-    total = (
-        {"all VMs": {"hourlyPrice": outputs["hourlyPrice"]}} if outputs.get("hourlyPrice") else {}
-    )
-    return dict(outputs.get("rented", total))
-
-
 def so_far(vm: Mapping[str, Any], now: float) -> Cost:
     """An estimate: the vendor's rounding, discounts and taxes are not known."""
     price, launched = vm.get("hourlyPrice"), vm.get("launchedAt")

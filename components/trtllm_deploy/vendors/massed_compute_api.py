@@ -20,8 +20,7 @@ _BASE_URL = "https://vm.massedcompute.com"
 _PAUSES = (1, 2, 4, 8, 16)
 _NEW_TOKEN = (
     f"Make a full-access token at {_BASE_URL}/settings/api and run "
-    "`pulumi config set --secret massedComputeToken`, then `pulumi up`. "
-    "Before a destroy, `pulumi up --target '**-lease' --target '**-instance'` is enough."
+    "`pulumi config set --secret massedComputeToken`."
 )
 _REMEDIES = {
     401: f"The token is not valid. {_NEW_TOKEN}",

@@ -1,4 +1,4 @@
-"""Which releases of the Pulumi CLI this package works with."""
+"""The Pulumi CLI: which releases this package works with, and what a provider asks of it."""
 
 import re
 import subprocess
@@ -13,8 +13,17 @@ UPGRADE = (
 
 def installed() -> str:
     """The version of the `pulumi` on PATH, or "" if there is none."""
+    return _output("version")
+
+
+def setting(key: str, stack: str) -> str:
+    """A value in the stack file as it is now. It is "" if a passphrase would have to be typed."""
+    return _output("config", "get", key, "--stack", stack, "--non-interactive")
+
+
+def _output(*arguments: str) -> str:
     try:
-        return subprocess.run(["pulumi", "version"], capture_output=True, text=True).stdout.strip()
+        return subprocess.run(["pulumi", *arguments], capture_output=True, text=True).stdout.strip()
     except FileNotFoundError:
         return ""
 
