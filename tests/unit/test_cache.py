@@ -2,6 +2,7 @@
 
 import os
 import types
+from pathlib import Path
 
 import pytest
 
@@ -47,6 +48,9 @@ class Host:
         self.server.server_close()
 
     def purge(self):
+        for entry in ledger.read().entries:
+            if entry.kind == "tree":
+                system.remove(Path(entry.name))
         for entry in ledger.read().entries:
             if entry.kind == "weights":
                 cache.purge(cache.hub() / entry.name, entry.detail)
@@ -136,9 +140,8 @@ def test_a_full_disk_is_refused_before_the_download(host, monkeypatch):
 def test_a_peer_is_offered_each_whole_file_with_its_blob(host):
     folder = host.fetch()
     (folder / SHARD).write_bytes(b"cut short")
-    offered = cache.parts(cache.known(protocol.Source(TAGGED)), ["config.json", SHARD])
-    config = folder / "config.json"
-    assert [cache.hub() / each for each in offered] == [config, config.resolve()]
+    offered = cache.blobs(cache.known(protocol.Source(TAGGED)).only(["config.json", SHARD]))
+    assert offered == {"config.json": (folder / "config.json").resolve().name}
 
 
 def test_a_folder_is_held_to_its_own_index(host):

@@ -1,5 +1,8 @@
 """Downloading weights from the stand-in hub on loopback, while things go wrong."""
 
+import contextlib
+import random
+import threading
 import time
 import tracemalloc
 import types
@@ -10,6 +13,7 @@ import pytest
 from lab.hub import GATED, TAG, TAGGED, TOKEN, Trouble
 from trtllm_deploy.node import protocol
 from trtllm_deploy.node.artifacts import cache, download, hub, uplink, weights
+from trtllm_deploy.node.artifacts.partials import Partial
 from trtllm_deploy.node.host import docker, system
 from trtllm_deploy.node.hub import web
 from trtllm_deploy.node.protocol.errors import Absent, Failure
@@ -26,7 +30,7 @@ def pauses(monkeypatch):
     clock = types.SimpleNamespace(sleep=taken.append, monotonic=lambda: sum(taken))
     monkeypatch.setattr(web, "time", clock)
     monkeypatch.setattr(download, "time", clock)
-    monkeypatch.setattr(download, "FILES_AT_ONCE", 1)
+    monkeypatch.setattr(download, "CONNECTIONS", 1)
     return taken
 
 
@@ -98,7 +102,7 @@ def test_a_failed_download_keeps_its_bytes_and_the_next_resumes(model_hub, pause
         fetch(model_hub)
     assert pauses[:7] == [1, 2, 4, 8, 16, 30, 30]
     manifest = cache.known(protocol.Source(TAGGED))
-    assert cache.lacking(manifest) == manifest.size(manifest.files) - 700
+    assert cache.lacking(manifest) == shard_bytes(model_hub) - 700
     model_hub.hub.troubles.clear()
     fetch(model_hub)
     assert sum(r.sent for r in on_cdn(model_hub) if r.status < 300) == shard_bytes(model_hub)
@@ -116,8 +120,8 @@ def test_what_hf_left_unfinished_is_not_counted_used_or_removed(model_hub):
 
 @pytest.mark.parametrize("kept", [500, 5000], ids=["damaged", "too long"])
 def test_a_kept_part_that_is_wrong_is_downloaded_again(model_hub, kept):
-    commit, _ = model_hub.hub.snapshot(TAGGED)
-    system.write(cache.unfinished(TAGGED, commit, SHARD), bytes(kept))
+    manifest = hub.listing(protocol.Source(TAGGED), model_hub.access())
+    cache.partial(manifest, SHARD).write(0, [bytes(kept)])
     assert (fetch(model_hub) / SHARD).is_file()
 
 
@@ -222,9 +226,48 @@ def test_a_file_over_50_gb_is_asked_for_in_ranges(model_hub, pauses, monkeypatch
     model_hub.hub.troubles += [Trouble(CDN, "", times=3), Trouble(CDN, "404", times=9)]
     with pytest.raises(Failure, match="answered 404"):
         fetch(model_hub, "lab/One-Huge-File")
-    assert (
-        cache.begun(cache.known(protocol.Source("lab/One-Huge-File")), "model.safetensors") == 3000
-    )
+    manifest = cache.known(protocol.Source("lab/One-Huge-File"))
+    assert cache.partial(manifest, "model.safetensors").gaps()[0][0] == 3000
+
+
+def test_one_file_comes_over_every_connection(model_hub, monkeypatch):
+    monkeypatch.setattr(download, "LAST_RANGE_BYTES", 50)
+    together, real = threading.Barrier(download.CONNECTIONS), download.Download._fetch
+
+    def waits_for_the_others(self, wanted):
+        if wanted.file.name == SHARD and not together.broken:
+            with contextlib.suppress(threading.BrokenBarrierError):
+                together.wait(30)
+                met.append(wanted.start)
+                together.abort()
+        real(self, wanted)
+
+    met = []
+    monkeypatch.setattr(download.Download, "_fetch", waits_for_the_others)
+    fetch(model_hub)
+    assert met
+    assert sum(each.sent for each in on_cdn(model_hub)) == shard_bytes(model_hub)
+
+
+def test_a_server_that_never_takes_ranges_sends_each_file_whole(model_hub, monkeypatch):
+    monkeypatch.setattr(download, "LAST_RANGE_BYTES", 50)
+    model_hub.hub.troubles.append(Trouble(CDN, "whole", times=999))
+    fetch(model_hub)
+    assert len(on_cdn(model_hub)) <= download.CONNECTIONS + 2
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_ranges_that_arrive_in_any_order_make_the_file(tmp_path, seed):
+    chance = random.Random(seed)
+    content = chance.randbytes(chance.randint(1, 300)) + b"[0 999]"
+    part, lacking = Partial(tmp_path / "part", len(content)), set(range(len(content)))
+    while lacking:
+        start = chance.randrange(len(content))
+        part.write(start, [piece := content[start : start + chance.randrange(80)]])
+        lacking -= set(range(start, start + len(piece)))
+        assert {at for gap in part.gaps() for at in range(*gap)} == lacking
+    part.finish(tmp_path / "whole")
+    assert (tmp_path / "whole").read_bytes() == content
 
 
 def test_memory_does_not_grow_with_the_file(model_hub, monkeypatch):

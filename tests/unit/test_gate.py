@@ -7,12 +7,11 @@ import os
 import pytest
 
 from trtllm_deploy.node import main, protocol
-from trtllm_deploy.node.artifacts import cache
 from trtllm_deploy.node.host import docker
+from trtllm_deploy.node.protocol import paths
 from trtllm_deploy.node.protocol.errors import Absent, Failure
 
 ORTED = """ orted -mca ess "env" -mca orte_hnp_uri "1.0;tcp://192.168.200.12:5" """
-RSYNC = "rsync --server -ltpRe.iLsfxCIvu --partial-dir .partial . ./"
 
 
 @pytest.fixture(autouse=True)
@@ -40,19 +39,21 @@ def test_what_is_allowed_reaches_docker_as_text(started, key, command, argv):
     assert started == [["docker", *argv]]
 
 
-def test_rsync_is_held_to_the_cache(started):
-    main.gate("host", RSYNC)
-    assert started == [["rrsync", "-no-lock", str(cache.hub())]]
-    assert os.environ["SSH_ORIGINAL_COMMAND"] == RSYNC
+@pytest.mark.parametrize("key", ["host", "link"])
+@pytest.mark.parametrize("program", ["read-weights", "write-weights"])
+def test_weights_go_through_our_own_program(started, key, program):
+    main.gate(key, program)
+    assert started == [[str(paths.NODE), program]]
 
 
 @pytest.mark.parametrize(
     ("key", "command"),
     [
-        *(("mpi", each) for each in ("", "load", "save image", "ask present", RSYNC)),
+        *(("mpi", each) for each in ("", "load", "save image", "ask present", "read-weights")),
         *(("mpi", f"exec {each}") for each in ("their-database true", protocol.MULTI)),
         *(("host", each) for each in ("", "true", f"exec {protocol.MULTI} true", "rsync a b")),
         *(("host", each) for each in ("ask uninstall", "ask present now", "load -i x", "save a b")),
+        *(("link", each) for each in ("ask start_rank", "save image", "write-weights x")),
         ("other", "load"),
     ],
 )

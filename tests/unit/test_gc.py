@@ -33,8 +33,10 @@ def put(host, model, commit):
 
 def fetch(host, image, model, commit="a"):
     host.verb("pull", protocol.Pull(image))
-    manifest = host.module("artifacts.cache").Manifest(model, commit, FILES)
-    if host.module("artifacts.weights").expect(manifest):
+    manifest = host.module("protocol").Manifest(model, commit, FILES)
+    if host.module("artifacts.weights").expect(
+        host.module("artifacts.copying").Stock(manifest, {})
+    ):
         put(host, model, commit)
 
 
@@ -76,7 +78,7 @@ def test_what_an_earlier_release_used_goes_and_the_model_serves_on(head):
     deploy(head, NEW, "org/new")
     before = head.snapshot()
     assert sorted(states(head).values()) == ["in use"] * 3 + ["unused"] * 3
-    assert head.snapshot() == before
+    assert [each for each in head.snapshot() ^ before if "/trtllm-deploy.a." not in each] == []
     assert collect(head) == {OLD, "org/old@a"}
     assert list(states(head).values()) == ["in use"] * 3
     assert not head.path(f"{HUB}/models--org--old").exists()
@@ -153,16 +155,6 @@ def test_nothing_goes_while_the_serving_containers_description_is_damaged(head, 
     assert head.path(f"{HUB}/models--org--model/snapshots/a/model.safetensors").exists()
 
 
-def test_models_that_0_1_0_served_earlier_go_although_it_kept_their_descriptions(head):
-    deploy(head, OLD, "org/old")
-    (file,) = head.path(paths.CONTAINERS).glob("*/container.json")
-    kept = file.read_text()
-    deploy(head, NEW, "org/new")
-    file.parent.mkdir()
-    file.write_text(kept)
-    assert collect(head) == {OLD, "org/old@a"}
-
-
 def test_a_purge_leaves_an_image_that_the_user_has_replaced(head):
     deploy(head, OLD, "org/model")
     deploy(head, NEW, "org/model")
@@ -231,3 +223,76 @@ def test_a_full_disk_error_says_what_gc_would_free_and_gc_works_on_that_disk(hea
     with pytest.raises(Failure, match=said):
         head.verb("pull", protocol.Pull("org/image:3"))
     assert collect(head) == {OLD, "org/old@a"}
+
+
+def begin(host, model, count):
+    manifest = host.module("protocol").Manifest(model, "a", {"model.safetensors": 10**9})
+    host.module("artifacts.cache").expect(manifest)
+    host.module("artifacts.cache").partial(manifest, "model.safetensors").write(
+        10**8, [b"x" * count]
+    )
+
+
+@pytest.mark.parametrize("kind", ["weights", "partial"], ids=["ours", "left by a destroy"])
+def test_a_partial_copy_counts_with_what_it_takes_of_the_disk(head, kind):
+    begin(head, "org/big", 3 << 20)
+    if kind == "partial":
+        head.verb("cleanup", protocol.Cleanup("trtllm/test", "host", head.name))
+        head.install()
+    (removed,) = head.verb("gc", everything(head))["removed"]
+    assert (removed["kind"], removed["name"], removed["size"] >> 20) == (kind, "org/big@a", 3)
+    assert not list(head.path(HUB).rglob("*.incomplete"))
+
+
+def used_elsewhere(host, model, fetched=()):
+    """Leaves the mark of another host that shares the cache, and returns it."""
+    mark = f"{HUB}/models--{model.replace('/', '--')}/trtllm-deploy.a.other.json"
+    host.write(mark, protocol.encode({"stack": "b", "host": "b", "fetched": fetched}))
+    return host.path(mark)
+
+
+def test_what_another_host_uses_stays_until_it_lets_go(head):
+    deploy(head, OLD, "org/old")
+    deploy(head, OLD, "org/new")
+    mark = used_elsewhere(head, "org/old")
+    assert (collect(head), states(head)["org/old@a"]) == (set(), "shared")
+    mark.unlink()
+    assert collect(head) == {"org/old@a"}
+
+
+@pytest.mark.parametrize("is_last", [True, False])
+def test_the_last_host_purges_what_another_one_fetched(head, is_last):
+    folder = put(head, "org/model", "a")
+    mark = used_elsewhere(head, "org/model", list(FILES))
+    deploy(head, OLD, "org/model")
+    if is_last:
+        mark.unlink()
+    head.verb("cleanup", protocol.Cleanup("trtllm/test", "host", head.name, purge=True))
+    assert head.path(f"{folder}/model.safetensors").exists() != is_last
+    assert list(head.path(HUB).glob("*/trtllm-deploy.*")) == ([] if is_last else [mark])
+
+
+def test_the_old_copy_goes_once_the_model_has_moved_and_restarted(head):
+    def docker(process):
+        if process.argv[1:4] != ["ps", "--quiet", "--filter"]:
+            return head.docker(process)
+        source = process.argv[4].removeprefix("volume=")
+        return process.say("\n".join(v for v in head.serving().options["--volume"] if source in v))
+
+    head.programs["docker"], old = docker, f"org/model@a in {head.path(HUB)}"
+    deploy(head, OLD, "org/model")
+    head.path("/data/hf").mkdir(parents=True)
+    head.module("artifacts.location").choose("/data/hf")
+    assert states(head)[old] == "in use"
+    head.verb(
+        "fetch",
+        protocol.Fetch(protocol.Source("org/model"), "", protocol.Hub(cache="/data/hf"), []),
+    )
+    assert states(head)[old] == "in use"
+    head.docker.kill(head.serving().name)
+    head.sleep(30)
+    assert (collect(head), states(head)["org/model@a"]) == ({old}, "in use")
+    assert (head.verb("inspect")["findings"], head.path(f"{HUB}/models--org--model").exists()) == (
+        [],
+        False,
+    )

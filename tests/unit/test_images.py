@@ -114,3 +114,43 @@ def test_progress_is_read_from_what_docker_draws():
     screen.feed(f"1.0: Pulling from x\r\n{c}: Already exists \r\x1b[1A\x1b[2K{a}: Downloa")
     screen.feed(f"d complete \r\x1b[1B{b}: Downloading [==>    ]  1.5kB/9kB\r")
     assert (screen.done, screen.total, screen.messages) == (5500, 13000, ["1.0: Pulling from x"])
+
+
+@pytest.fixture
+def linked(pair, monkeypatch):
+    head, other = pair
+    remote = head.module("cluster.peers").member(other.address)
+    monkeypatch.setattr(head.module("cluster.nearby"), "linked", lambda _: remote)
+    return pair
+
+
+def share(head):
+    return head.verb("share-image", protocol.ShareImage(protocol.Pull(IMAGE), "b"), job="share")
+
+
+def test_a_head_outside_the_group_gets_the_image_without_pulling(linked):
+    head, other = linked
+    assert share(head) == {}
+    assert pull(other).result() == pull(head).result()
+    assert (pulls(head), pulls(other)) == (1, 0)
+
+
+@pytest.mark.parametrize("why", ["another architecture", "unreachable", "a bad copy"])
+def test_it_pulls_for_itself_if_the_copy_will_not_do(linked, monkeypatch, why):
+    head, other = linked
+    if why == "another architecture":
+        monkeypatch.setattr(head.module("host.docker"), "architecture", lambda: "riscv64")
+    other.reachable, head.docker.saves_whole = why != "unreachable", why != "a bad copy"
+    assert bool(share(head)) == (why != "another architecture")
+    pull(other).result()
+    assert (pulls(other), other.docker.images, other.docker.broken) == (1, {IMAGE}, set())
+
+
+def test_an_image_is_awaited_only_until_it_is_here(pair):
+    head, _ = pair
+    is_awaited = head.module("artifacts.images").is_awaited
+    assert not is_awaited()
+    head.module("artifacts.holds").keep_only({(IMAGE, "")})
+    assert is_awaited()
+    pull(head).result()
+    assert not is_awaited()

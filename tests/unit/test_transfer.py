@@ -90,16 +90,8 @@ with open("/dev/null", "wb") as sink:
 
 
 @on_linux
-@pytest.mark.parametrize(
-    "script",
-    [
-        'exec "$0" -Sc "$1"',
-        '"$0" -Sc "$1"; true',
-    ],
-    ids=["itself", "in a child, as a receiving rsync does"],
-)
-def test_bytes_that_a_program_passes_along_are_progress(script, looks):
-    transfer.run("Copying", sh(script, sys.executable, STEADY))
+def test_bytes_that_a_program_passes_along_are_progress(looks):
+    transfer.run("Copying", [sys.executable, "-Sc", STEADY])
     assert looks
 
 

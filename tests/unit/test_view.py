@@ -7,7 +7,8 @@ import pytest
 
 from lab.hub import GATED, TAG, TAGGED, TOKEN
 from trtllm_deploy.node import protocol
-from trtllm_deploy.node.artifacts import cache, view, weights
+from trtllm_deploy.node.artifacts import cache, weights
+from trtllm_deploy.node.artifacts import container_view as view
 from trtllm_deploy.node.host import system
 from trtllm_deploy.node.protocol import paths
 from trtllm_deploy.node.protocol.errors import Absent

@@ -41,11 +41,6 @@ class Delivery:
         fetch = self._step(f"fetch-{role}", "fetch", request, f"fetch-{role}")
         weights = fetch.result.apply(lambda result: protocol.decode(protocol.Weights, result))
         copies: list[list[Step]] = [[] for _ in range(len(self.peer_names) + 1)]
-        if not (isinstance(source, protocol.Source) and source.is_folder):
-            for index, name in enumerate(self.peer_names):
-                copy = combine(protocol.Send, weights, self.peers[index])
-                job = f"send-{role}-{index}"
-                copies[index + 1] = [self._step(f"send-{role}-{name}", "send-weights", copy, job)]
         return Delivered(weights, copies)
 
     def _step(self, name: str, verb: str, request: pulumi.Input[object], job: str) -> Step:

@@ -19,6 +19,8 @@ _SECONDS = 1800
 def run(args: Namespace) -> int:
     deployment = Deployment.read(args.stack)
     hosts = _on_each(deployment, {})
+    if any(each.state == Stored.SHARED for host in hosts for each in _read(host["stored"])):
+        hosts = _on_each(deployment, {})  # by now each host has let go of what it does not need
     unused = {
         host["name"]: [each for each in _read(host["stored"]) if each.state == Stored.UNUSED]
         for host in hosts

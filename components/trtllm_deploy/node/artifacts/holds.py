@@ -38,11 +38,15 @@ def try_lock(file: IO[str]) -> bool:
 @contextlib.contextmanager
 def lock(*key: str, waiting: str = "") -> Iterator[None]:
     """Lets one process at a time work on `key`. The others show what they are `waiting` for."""
-    started, what = time.monotonic(), waiting or f"another transfer of {key[0]}"
     with lock_file(*key) as file:
-        while not system.wait(lambda: try_lock(file), 1):
-            jobs.progress(f"Waiting for {what} ({(time.monotonic() - started) / 60:.0f} min)")
+        acquire(file, waiting or f"another transfer of {key[0]}")
         yield
+
+
+def acquire(file: IO[str], waiting: str) -> None:
+    started = time.monotonic()
+    while not system.wait(lambda: try_lock(file), 1):
+        jobs.progress(f"Waiting for {waiting} ({(time.monotonic() - started) / 60:.0f} min)")
 
 
 def frozen() -> contextlib.AbstractContextManager[None]:
@@ -73,10 +77,21 @@ def release(staged: protocol.Container, stored: list[protocol.Container]) -> Non
 
 def keep_only(wanted: Collection[Key]) -> None:
     """Expires the other holds, such as that of a download which the user gave up on."""
+    with contextlib.suppress(OSError):  # preflight has a better message for a full disk
+        system.save(_wanted_file(), sorted(name for name, commit in wanted if not commit))
     with frozen():
         for key, file in _all("hold").items():
             if key not in wanted:
                 os.utime(file, (0, 0))
+
+
+def wanted_images() -> list[str]:
+    """Those that the last `up` asked for."""
+    return system.load(list[str], _wanted_file()) or []
+
+
+def _wanted_file() -> Path:
+    return paths.STATE / "holds/images.json"
 
 
 def held() -> set[Key]:

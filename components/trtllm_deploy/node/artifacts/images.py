@@ -1,11 +1,19 @@
-"""Gets an image from its registry once, and to the other hosts over the fabric."""
+"""Gets an image from its registry once, and from there to the other hosts."""
 
+import contextlib
 import dataclasses
+import select
+import subprocess
+import sys
 import threading
+from functools import partial
+from pathlib import Path
 
 from .. import protocol
-from ..cluster import peers
+from ..cluster import nearby, peers
+from ..cluster.peers import Remote
 from ..host import docker, jobs, ledger, system
+from ..protocol import paths
 from ..protocol.errors import Failure
 from . import holds, registry, transfer
 
@@ -30,14 +38,14 @@ def fetch(request: protocol.Pull, hold: str = "never staged") -> list[str]:
         if _proved(request):
             return []
         answers = peers.ask_all(request.peers, "has_image", request, docker.UNPACK_SECONDS)
+        owners = [peers.member(p) for p, has in zip(request.peers, answers, strict=True) if has]
         note_image(request)
         try:
-            if source := next(
-                (p for p, has in zip(request.peers, answers, strict=True) if has), ""
-            ):
-                what = f"Copying {name} from {peers.name(source)}"
+            for source in owners[:1]:
+                _early_mark(request.image).unlink(missing_ok=True)
+                what = f"Copying {name} from {source.name}"
                 try:
-                    transfer.run(what, [*peers.SSH, source, "save", name], ["docker", "load"])
+                    transfer.run(what, [*source.routes[0], "save", name], ["docker", "load"])
                     if _proved(request):
                         return []
                     raise Failure(f"{what} left it incomplete.")
@@ -51,8 +59,8 @@ def fetch(request: protocol.Pull, hold: str = "never staged") -> list[str]:
 
 def _pull(request: protocol.Pull) -> None:
     name = protocol.local_name(request.image)
-    if ledger.read().find("image", name):
-        system.attempt("docker", "rmi", name, seconds=600)  # what a failed load left, if anything
+    if ledger.read().find("image", name) and docker.fingerprint(name) and not _proved(request):
+        system.attempt("docker", "rmi", name, seconds=600)  # what a failed load left
         note_image(request)
     registry.pull(request.image)
     if not _proved(request):
@@ -67,42 +75,73 @@ def _disown_if_absent(request: protocol.Pull) -> None:
 
 
 def send_image(request: protocol.Pull) -> dict[str, list[str]]:
-    name, (peer,) = protocol.local_name(request.image), request.peers
-    fingerprint, warnings = docker.fingerprint(name), []
-    if not fingerprint:
+    """Copies the image to each peer of the group."""
+    sends = (partial(_send_to_peer, request.image, peers.member(each)) for each in request.peers)
+    return {"warnings": [each for each in peers.together(sends) if each]}
+
+
+def _send_to_peer(image: str, peer: Remote) -> str:
+    """Returns a warning, or nothing."""
+    name, warning = protocol.local_name(image), ""
+    if not (fingerprint := docker.fingerprint(name)):
         raise Failure(f"{name} is gone from the head. Run `pulumi up --refresh`.")
-
-    def peers_image() -> object:
-        return peers.ask(peer, "has_image", request, docker.UNPACK_SECONDS)
-
-    with holds.lock(name, peer):
-        if peers_image() == fingerprint:
-            return {}
-        peers.ask(peer, "expect_image", request)
-        what = f"Copying {name} to {peers.name(peer)}"
+    with holds.lock(name, peer.name):
+        if _has(peer, image) == fingerprint:
+            return ""
+        peer.ask("expect_image", protocol.Pull(image))
         try:
-            save, load = ["docker", "save", name], [*peers.SSH, peer, "load"]
-            transfer.run(what, save, load, total=docker.size(name))
-            if not (arrived := peers_image()):
-                raise Failure(f"{what} left it incomplete, as `docker save` can on some versions.")
+            arrived = _copy(image, peer)
         except Failure as error:
-            arrived = _let_peer_pull(peer, request.image, error)
-            warnings.append(f"{error}\n{peers.name(peer)} pulled it from its registry instead.")
+            arrived = _let_peer_pull(peer, image, error)
+            warning = f"{error}\n{peer.name} pulled it from its registry instead."
     if arrived != fingerprint:
         raise Failure(
-            f"{name} differs between the head and {peers.name(peer)}. Run `docker rmi {name}` on "
+            f"{name} differs between the head and {peer.name}. Run `docker rmi {name}` on "
             "the host with the older one and `pulumi up --refresh`, or pin `image` by digest."
         )
-    return {"warnings": warnings}
+    return warning
 
 
-def _let_peer_pull(peer: str, image: str, why: Failure) -> object:
+def share_image(request: protocol.ShareImage) -> dict[str, list[str]]:
+    """Copies the image to a host outside the group, if it is near. Otherwise that host pulls."""
+    image, other = request.pull.image, nearby.linked(request.host)
+    if not other:
+        return {}
+    fetch(request.pull, hold="")
+    try:
+        with holds.lock(protocol.local_name(image), other.name):
+            if not _has(other, image):
+                theirs = other.ask("expect_image", protocol.Pull(image))["architecture"]
+                if theirs == docker.architecture():
+                    _copy(image, other)
+    except Failure as error:
+        return {"warnings": [f"{error}\n{other.name} pulls {image} itself instead."]}
+    return {}
+
+
+def _has(other: Remote, image: str) -> object:
+    return other.ask("has_image", protocol.Pull(image), docker.UNPACK_SECONDS)
+
+
+def _copy(image: str, other: Remote) -> object:
+    """Returns the fingerprint of what arrived."""
+    name = protocol.local_name(image)
+    what = f"Copying {name} to {other.name}"
+    transfer.run(
+        what, ["docker", "save", name], [*other.routes[0], "load"], total=docker.size(name)
+    )
+    if not (arrived := _has(other, image)):
+        raise Failure(f"{what} left it incomplete, as `docker save` can on some versions.")
+    return arrived
+
+
+def _let_peer_pull(peer: Remote, image: str, why: Failure) -> object:
     """Relays the peer's progress, and returns the fingerprint that it ends up with."""
     request, ended = protocol.Pull(image), threading.Event()
 
     def wait() -> object:
         try:
-            return peers.ask(peer, "pull_alone", request, PULL_SECONDS)["fingerprint"]
+            return peer.ask("pull_alone", request, PULL_SECONDS)["fingerprint"]
         except Failure as error:
             raise Failure(f"{why}\nThe peer could not pull it either. {error}") from None
         finally:
@@ -110,10 +149,10 @@ def _let_peer_pull(peer: str, image: str, why: Failure) -> object:
 
     def relay() -> None:
         while not ended.wait(5):
-            if line := peers.ask_all([peer], "pull_progress", request)[0]:
-                jobs.progress(f"On {peers.name(peer)}: {line}")
+            if line := peer.answer("pull_progress", request):
+                jobs.progress(f"On {peer.name}: {line}")
 
-    jobs.progress(f"The copy failed, so {peers.name(peer)} is pulling {image}")
+    jobs.progress(f"The copy failed, so {peer.name} is pulling {image}")
     return peers.together([wait, relay])[0]
 
 
@@ -150,10 +189,51 @@ def _proved(request: protocol.Pull) -> str | None:
     return fingerprint
 
 
-def expect_image(request: protocol.Pull) -> None:
+def expect_image(request: protocol.Pull) -> dict[str, str]:
     """Holds the image and notes it as ours, before the head or pulumi-docker delivers it."""
     holds.hold(protocol.local_name(request.image))
     note_image(request)
+    return {"architecture": docker.architecture()}
+
+
+def begin_pull(request: protocol.Pull) -> dict[str, list[str]]:
+    """Has the controller run `pull-early`, which then lasts no longer than the `up`."""
+    if docker.fingerprint(protocol.local_name(request.image)):
+        return {}
+    system.write(_early_mark(request.image), request.image)
+    return {"tether": ["pull-early", request.image]}
+
+
+def pull_early(image: str) -> None:
+    """Pulls while the group is still being checked, until stdin closes or the mark is removed.
+
+    Docker shares the layers under way with the pull of the real step, which reports any error.
+    """
+    request, mark = protocol.Pull(image), _early_mark(image)
+    expect_image(request)
+    with system.start(["docker", "pull", image], subprocess.DEVNULL) as process:
+        while process.poll() is None and mark.exists():
+            if select.select([sys.stdin], [], [], 0.2)[0]:
+                break
+        process.kill()
+    with holds.lock_file(protocol.local_name(image)) as file, contextlib.suppress(Failure, OSError):
+        if holds.try_lock(file):  # otherwise the real step has it in hand
+            _disown_if_absent(request)
+
+
+def _early_mark(image: str) -> Path:
+    return paths.RUNTIME / "pulling" / protocol.digest(image)
+
+
+def is_awaited() -> bool:
+    """Whether this host lacks an image that the last `up` asked for."""
+    return not all(_proved(protocol.Pull(each)) for each in holds.wanted_images() if each)
+
+
+def remove(name: str) -> None:
+    """In Docker's containerd store, removing a digest's name would also remove the user's tags."""
+    if docker.identity(name) and not ("@" in name and docker.tags(name)):
+        system.run("docker", "rmi", name, seconds=600)
 
 
 def note_image(request: protocol.Pull) -> None:

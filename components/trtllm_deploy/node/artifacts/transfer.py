@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import IO
 
 from ..host import system
 from ..protocol.errors import Failure
@@ -24,21 +25,23 @@ def run(what: str, *pipeline: system.Argv, total: int = 0) -> None:
     side_by_side(what, [pipeline], total)
 
 
-def side_by_side(what: str, pipelines: Sequence[Sequence[system.Argv]], total: int) -> None:
+def side_by_side(
+    what: str, pipelines: Sequence[Sequence[system.Argv]], total: int, inputs: Sequence[str] = ()
+) -> None:
     """Runs pipelines. Their progress is the bytes that their last programs have passed along."""
     with tempfile.TemporaryFile("a+b") as log, contextlib.ExitStack() as running:
         processes: list[subprocess.Popen[bytes]] = []
         passed = {}
-        for pipeline in pipelines:
-            source = None
+        for pipeline, text in zip(pipelines, inputs or [""] * len(pipelines), strict=True):
+            source: IO[bytes] = running.enter_context(tempfile.TemporaryFile())
+            os.pwrite(source.fileno(), text.encode(), 0)
             for argv in pipeline:
                 sink = log if argv is pipeline[-1] else subprocess.PIPE
-                process = system.start(argv, sink, source or subprocess.DEVNULL, log)
+                process = system.start(argv, sink, source, log)
                 processes.append(running.enter_context(process))
                 running.callback(process.kill)
-                if source:
-                    source.close()
-                source = process.stdout
+                source.close()
+                source = process.stdout or source
             passed[process] = 0
 
         def done() -> int:
@@ -73,9 +76,8 @@ def follow(
 
 
 def _passed(pid: int) -> int:
-    """The most that a process or a child of it has read or written: rsync forks to receive."""
+    """The most that a process has read or written."""
     with contextlib.suppress(OSError):
         counters = Path(f"/proc/{pid}/io").read_text().split()
-        children = system.read(Path(f"/proc/{pid}/task/{pid}/children")).split()
-        return max(int(counters[1]), int(counters[3]), *(_passed(int(each)) for each in children))
+        return max(int(counters[1]), int(counters[3]))
     return 0

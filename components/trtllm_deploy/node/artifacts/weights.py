@@ -1,31 +1,36 @@
-"""Pins a model to a commit, downloads it once, and copies it to the other hosts over the fabric."""
+"""Pins a model to a commit, downloads it once, and copies it to the other hosts."""
 
 import contextlib
 import dataclasses
 import hashlib
-import json
+from functools import partial
 from pathlib import Path
 
 from .. import protocol
-from ..cluster import peers
+from ..cluster import nearby, peers
 from ..host import ledger, system
 from ..hub import Client, web
-from ..protocol import paths
+from ..protocol import Manifest, paths
+from ..protocol.checkpoint import Checkpoint
 from ..protocol.errors import Failure
-from . import cache, copying, download, holds, hub
+from . import cache, copying, download, holds, hub, location, users
+from .shipping import Span
 
 VOCABULARY_URL = "https://openaipublic.blob.core.windows.net/encodings/o200k_base.tiktoken"
 VOCABULARY_SHA256 = "446a9538cb6c348e3516120d7c08b09f57c36495e2acfffe59a5bf8b0cfb1a2d"
 
 
 def fetch(request: protocol.Fetch) -> dict[str, object]:
-    """Returns the fields of `Weights`, and also "bytes", the size of what the engine reads."""
+    """Puts the model on this host and its peers.
+
+    Returns the fields of `Weights`, and also "bytes", the size of what the engine reads.
+    """
     source, commit, warnings = request.source, "", []
     folder = Path(source.model)
     if not source.is_folder:
         client = hub.client(request.hub, web.PATIENCE)
-        with holds.lock(source.model):
-            manifest = dataclasses.replace(_pin(request, client), revision=source.revision)
+        manifest = _pin(request, client)
+        with copying.forwarding(manifest, [*map(peers.member, request.peers)]):
             _gather(request, manifest, client)
         warnings = client.warnings
         if not manifest.listed:
@@ -34,90 +39,116 @@ def fetch(request: protocol.Fetch) -> dict[str, object]:
                 "own index only."
             )
         commit, folder = manifest.commit, cache.snapshot(manifest.model, manifest.commit)
-    harmony = json.loads(system.read(folder / "config.json") or "{}").get("model_type") == "gpt_oss"
-    if harmony:
+    model = Checkpoint.on_disk(source.model, folder)
+    if harmony := model.model_type == "gpt_oss":
         _fetch_vocabulary(request.hub)
-    names = hub.needed([each.name for each in folder.glob("*") if each.is_file()])
-    size = sum((folder / name).stat().st_size for name in names)
-    pinned = protocol.Weights(source.model, commit, harmony)
+    size = sum(model.files[name] for name in hub.needed(list(model.files)))
+    pinned = protocol.Weights(source.model, commit, harmony, model.context)
     return dataclasses.asdict(pinned) | {"bytes": size, "warnings": warnings}
 
 
-def _pin(request: protocol.Fetch, client: Client) -> protocol.Manifest:
+def share_weights(request: protocol.Share) -> dict[str, object]:
+    """Pins the model for a host outside the group and, if that host is near, copies it there.
+
+    It runs beside this host's own `fetch`. Whichever comes first downloads.
+    """
+    client = hub.client(request.fetch.hub, web.PATIENCE)
+    manifest, warnings = _pin(request.fetch, client), []
+    if other := nearby.linked(request.host):
+        downloaded = False
+        try:
+            with copying.forwarding(manifest, [other]):
+                _gather(request.fetch, manifest, client)
+                downloaded = True
+        except Failure as error:
+            if not downloaded:
+                raise
+            warnings.append(f"{error}\n{other.name} downloads {manifest.model} itself instead.")
+    return {"commit": manifest.commit, "warnings": warnings}
+
+
+def _pin(request: protocol.Fetch, client: Client) -> Manifest:
     """A commit that any host has wins over the hub's newest, which may be another 130 GB."""
     source = request.source
-    found = [cache.known(source)]
-    if not (found[0] and found[0].listed):
-        answers = peers.ask_all(request.peers, "known", source)
-        found += protocol.decode(list[protocol.Manifest], answers)
-    best = max(filter(None, found), key=lambda each: each.listed, default=None)
-    if best is None:
-        return hub.wanted(client.files(source))
-    if not best.listed:
-        with contextlib.suppress(Failure):
-            return hub.listing(protocol.Source(source.model, best.commit), request.hub)
-    return best
+    location.choose(request.hub.cache)
+    with holds.lock(source.model, "pin"):
+        wanted = dataclasses.replace(source, revision=request.commit or source.revision)
+        found = [cache.known(wanted)]
+        if not (found[0] and found[0].listed):
+            others = [*map(peers.member, request.peers), *nearby.everyone()]
+            answers = peers.together(partial(each.answer, "known", wanted) for each in others)
+            found += protocol.decode(list[Manifest], answers)
+        best = max(filter(None, found), key=lambda each: each.listed, default=None)
+        if best is None:
+            best = hub.wanted(client.files(wanted))
+        elif not best.listed:
+            with contextlib.suppress(Failure):
+                best = hub.listing(protocol.Source(source.model, best.commit), request.hub)
+        manifest = dataclasses.replace(best.checked(), revision=source.revision)
+        holds.hold(manifest.model, manifest.commit)
+        cache.pin(manifest)
+    return manifest
 
 
-def _gather(request: protocol.Fetch, manifest: protocol.Manifest, client: Client) -> None:
-    """Takes the missing files from peers that have them, and the rest from the hub."""
-    names = _expect(manifest)
+def _gather(request: protocol.Fetch, manifest: Manifest, client: Client) -> None:
     try:
-        for peer in request.peers:
-            if names:
-                copying.take(manifest.only(names), peer)
-                names = cache.missing(manifest)
-        if names:
-            with copying.forwarding(manifest, request.peers):
-                download.Download(client, manifest, names, request.image).run()
+        if cache.expect(manifest):
+            with users.downloading(cache.snapshot(manifest.model, manifest.commit).parents[1]):
+                cache.look_again(manifest)
+                _take_what_is_near(manifest, request.peers)
+                if names := cache.missing(manifest):
+                    download.Download(client, manifest, names, request.image).run()
     finally:
         names = cache.settle(manifest)
-    _require_all(manifest, names)
+    copying.require_all(manifest, names)
 
 
-def _require_all(manifest: protocol.Manifest, missing: list[str]) -> None:
-    if missing:
-        raise Failure(
-            f"{manifest.model} is incomplete: {', '.join(missing[:3])} did not arrive whole. "
-            "Run `pulumi up` again."
-        )
-
-
-def send_weights(request: protocol.Send) -> None:
-    weights, peer = request.weights, request.peer
-    if not weights.commit:  # a folder, which the user has put on every host
+def _take_what_is_near(manifest: Manifest, addresses: list[str]) -> None:
+    copying.move_in(manifest)
+    if not cache.missing(manifest):
         return
-    manifest = cache.known(protocol.Source(weights.model, weights.commit))
-    if manifest is None:
-        raise Failure(f"{weights.model} is gone from the head. Run `pulumi up --refresh`.")
-    holds.hold(weights.model, weights.commit)
-    copying.send(manifest, peer)
+    group = [*map(peers.member, addresses)]
+    others = group + nearby.everyone()
+    offers = peers.together(partial(e.answer, "offer", manifest, holds.GC_SECONDS) for e in others)
+    for other, blobs in zip(others, offers, strict=True):
+        try:
+            copying.take(copying.Stock(manifest, blobs or {}), other)
+        except Failure:
+            if other in group:  # a fault of the fabric is no reason to download 130 GB again
+                raise
 
 
-def known(request: protocol.Source) -> protocol.Manifest | None:
+# The questions that another host asks.
+
+
+def known(request: protocol.Source) -> Manifest | None:
     return cache.known(request)
 
 
-def offer(request: protocol.Manifest) -> list[str]:
-    holds.hold(request.model, request.commit)
-    return cache.parts(request, list(request.files))
+def offer(request: Manifest) -> dict[str, str]:
+    if blobs := cache.blobs(request.checked()):
+        holds.hold(request.model, request.commit)
+        if not cache.pinned(protocol.Source(request.model, request.commit)):
+            cache.pin(dataclasses.replace(request, revision=request.commit))
+    return blobs
 
 
-def expect(request: protocol.Manifest) -> list[str]:
-    if not (names := _expect(request)):
-        settle(request)
-    return names
-
-
-def _expect(manifest: protocol.Manifest) -> list[str]:
+def expect(request: copying.Stock) -> dict[str, list[Span]]:
+    """What the hub once listed for a commit stands, so no other host can replace a whole file."""
+    manifest = request.manifest.checked()
+    if (own := cache.pinned(protocol.Source(manifest.model, manifest.commit))) and own.listed:
+        manifest = dataclasses.replace(own, revision=manifest.revision)
     holds.hold(manifest.model, manifest.commit)
-    return cache.expect(manifest)
+    cache.pin(manifest)
+    cache.look_again(manifest)
+    cache.expect(manifest)
+    if not (gaps := copying.receive(copying.Stock(manifest, request.blobs))):
+        cache.settle(manifest)
+    return gaps
 
 
-def settle(request: protocol.Manifest) -> None:
-    with contextlib.suppress(OSError):
-        (cache.hub() / cache.PARTIAL).rmdir()  # rrsync makes it whether or not it is needed
-    _require_all(request, cache.settle(request))
+def settle(request: Manifest) -> None:
+    cache.settle(request.checked())
 
 
 def has_vocabulary() -> bool:

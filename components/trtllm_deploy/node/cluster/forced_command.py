@@ -1,13 +1,14 @@
 """The forced command in a peer's authorized_keys. It limits what the head can do there.
 
 The `mpi` key is mounted in containers, and only starts ranks. The `host` key stays on the head.
+The `link` key, of a host outside the group, can deliver only what is missing: it replaces no
+weights, and loads an image only while one is awaited.
 """
 
 import json
 import os
 import sys
 from collections.abc import Callable, Collection
-from pathlib import Path
 from typing import Any, NoReturn
 
 from .. import protocol
@@ -15,11 +16,16 @@ from ..diagnosis.messages import describe
 from ..protocol import paths
 from ..protocol.errors import Absent, Failure
 
+LINK_QUESTIONS = ("known", "offer", "expect", "settle", "has_image", "expect_image")
 Perform = Callable[[str, Any], object]
 
 
 def run(
-    key: str, command: str, questions: Collection[str], perform: Perform, cache: Callable[[], Path]
+    key: str,
+    command: str,
+    questions: Collection[str],
+    perform: Perform,
+    awaits_image: Callable[[], bool],
 ) -> None:
     match key, command.split(" ", 2):
         case "mpi", ["exec", container, line] if _takes_ranks(container):
@@ -29,13 +35,14 @@ def run(
             _exec(str(paths.NODE), "link-report")
         case "host", ["ask", question] if question in questions:
             print(protocol.encode(_answer(question, perform)))
+        case "link", ["ask", question] if question in LINK_QUESTIONS:
+            print(protocol.encode(_answer(question, perform)))
+        case "host" | "link", ["read-weights" | "write-weights" as program]:
+            _exec(str(paths.NODE), program)
         case "host", ["save", image]:
             _exec("docker", "save", "--", image)
-        case "host", ["load"]:
+        case "host" | "link", ["load"] if key == "host" or awaits_image():
             _exec("docker", "load")
-        case "host", ["rsync", "--server", _]:
-            os.environ["SSH_ORIGINAL_COMMAND"] = command
-            _exec("rrsync", "-no-lock", str(cache()))
         case _:
             raise Failure("This key may not do that.")
 

@@ -77,7 +77,7 @@ def _ssh_config(folder: Path, others: list[Peer]) -> str:
   UpdateHostKeys no
   BatchMode yes
   KexAlgorithms curve25519-sha256
-  Ciphers aes128-gcm@openssh.com,chacha20-poly1305@openssh.com
+  Ciphers {peers.CIPHERS}
   ConnectTimeout 3
   ServerAliveInterval 15
   ServerAliveCountMax 8

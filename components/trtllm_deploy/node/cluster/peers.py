@@ -4,6 +4,7 @@ import contextlib
 import json
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
@@ -13,25 +14,53 @@ from ..protocol import paths
 from ..protocol.errors import Absent, Failure
 
 T = TypeVar("T")
+CIPHERS = "aes128-gcm@openssh.com,chacha20-poly1305@openssh.com"  # the fastest first
 SSH = ["ssh", "-F", str(paths.HOST_LOGIN / "config")]
 
 
-def name(address: str) -> str:
+@dataclass(frozen=True)
+class Remote:
+    """Another host's forced command."""
+
+    name: str
+    address: str
+    routes: list[list[str]]  # an ssh command for each cable to it. The first is the usual one
+
+    def ask(self, question: str, request: object = None, seconds: float = 120) -> Any:
+        command = [*self.routes[0], "ask", question]
+        done = system.attempt(*command, stdin=protocol.encode(request), seconds=seconds)
+        if done.returncode:
+            said = done.stderr.strip().rpartition("\n")[2]
+            raise Absent(f"{self.name} does not answer at {self.address}: {said}")
+        answer = json.loads(done.stdout.strip().rpartition("\n")[2])
+        if "error" in answer:
+            raise (Absent if answer["absent"] else Failure)(f"On {self.name}: {answer['error']}")
+        return answer["result"]
+
+    def answer(self, question: str, request: object = None, seconds: float = 120) -> Any:
+        """As `ask`, but None if it fails or is unreachable."""
+        with contextlib.suppress(Failure):
+            return self.ask(question, request, seconds)
+        return None
+
+
+def member(address: str) -> Remote:
+    """A peer in the group that this host heads."""
     members = system.load(list[protocol.Peer], paths.PEERS) or []
-    return next((each.name for each in members if each.address == address), address)
+    if not (far := next((each for each in members if each.address == address), None)):
+        return Remote(address, address, [[*SSH, address]])
+    links = protocol.linked_ports(members[0].addresses, far.addresses)
+    others = [far.ip(port) for _, port in links if far.ip(port) != address]
+    routes = [[*SSH, f"-oHostName={each}", address] for each in others]
+    return Remote(far.name, address, [[*SSH, address], *routes])
+
+
+def name(address: str) -> str:
+    return member(address).name
 
 
 def ask(address: str, question: str, request: object = None, seconds: float = 120) -> Any:
-    done = system.attempt(
-        *SSH, address, "ask", question, stdin=protocol.encode(request), seconds=seconds
-    )
-    if done.returncode:
-        said = done.stderr.strip().rpartition("\n")[2]
-        raise Absent(f"{name(address)} does not answer at {address}: {said}")
-    answer = json.loads(done.stdout.strip().rpartition("\n")[2])
-    if "error" in answer:
-        raise (Absent if answer["absent"] else Failure)(f"On {name(address)}: {answer['error']}")
-    return answer["result"]
+    return member(address).ask(question, request, seconds)
 
 
 def together(actions: Iterable[Callable[[], T]]) -> list[T]:
@@ -52,11 +81,4 @@ def ask_all(
     addresses: list[str], question: str, request: object = None, seconds: float = 120
 ) -> list[Any]:
     """Asks every peer in parallel. The answer is None for a peer that fails or is unreachable."""
-
-    def answer(address: str) -> Any:
-        try:
-            return ask(address, question, request, seconds)
-        except Failure:
-            return None
-
-    return together(partial(answer, address) for address in addresses)
+    return together(partial(member(each).answer, question, request, seconds) for each in addresses)

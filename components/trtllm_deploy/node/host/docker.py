@@ -76,13 +76,21 @@ def identity(image: str) -> str | None:
     return (_inspect(image) or {}).get("Id")
 
 
+def tags(image: str) -> list[str]:
+    return [tag for tag in (_inspect(image) or {}).get("RepoTags") or () if "@" not in tag]
+
+
+def mounts(folder: Path) -> bool:
+    """Whether a running container has this folder mounted."""
+    return bool(system.run("docker", "ps", "--quiet", "--filter", f"volume={folder}").strip())
+
+
 def usage() -> list[Usage]:
     listed = system.run("docker", "system", "df", "-v", "--format", "{{json .Images}}", seconds=600)
     found = {}
     for each in json.loads(listed) or ():  # it shows only the first tag of each
-        tags = [tag for tag in (_inspect(each["ID"]) or {}).get("RepoTags") or () if "@" not in tag]
-        size, users = size_in_bytes(each["UniqueSize"]), each["Containers"]
-        found[each["ID"]] = Usage(each["ID"], tags, size, int(users) if users.isdecimal() else 0)
+        image, size, users = each["ID"], size_in_bytes(each["UniqueSize"]), each["Containers"]
+        found[image] = Usage(image, tags(image), size, int(users) if users.isdecimal() else 0)
     return list(found.values())
 
 

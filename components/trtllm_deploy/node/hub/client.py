@@ -19,7 +19,6 @@ SET_TOKEN = "`pulumi config set --secret hfToken`"
 BRIEFLY = 4  # seconds to retry 429 and 5xx, for a caller that can do without an answer
 LAPSED = (401, 403, 410)  # what an expired token or signed link gets
 STRIKES = 4  # such refusals of one file, by a server that has never sent any, are final
-_UNWRITABLE = re.compile(r"[\x00-\x1f\ud800-\udfff]")  # in a path
 
 
 class Client:
@@ -73,14 +72,11 @@ class Client:
             sizes = {each["rfilename"]: each.get("size") for each in info.get("siblings") or ()}
             if not sizes or None in sizes.values():  # as with some mirrors
                 sizes = self._tree(source, f"{api}/tree/{commit}")
-            for name in (commit, *sizes):  # they become paths, which root writes to
-                if {"", ".", ".."} & set(name.split("/")) or _UNWRITABLE.search(name):
-                    raise Failure(f"The hub lists {name!r} in {source.model}: not a usable path.")
+            return Manifest(source.model, commit, sizes).checked()
         except (ValueError, LookupError, TypeError, AttributeError):
             raise Absent(
                 f"{self._base} does not answer as a model hub. Check HF_ENDPOINT and proxies."
             ) from None
-        return Manifest(source.model, commit, sizes)
 
     def checkpoint(self, listed: Manifest) -> Checkpoint:
         """Fetches the model's configs, and no weights."""
@@ -100,7 +96,7 @@ class Client:
         asks for a new one when that is refused. A refusal that may pass is raised as Absent.
         """
         path = _resolve(manifest, name)
-        if link := self._links.get(path):
+        if options.get("method") != "HEAD" and (link := self._links.get(path)):
             try:
                 return web.request(link, self._access.env, **options)
             except web.Refused:

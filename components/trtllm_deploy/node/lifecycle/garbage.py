@@ -2,13 +2,14 @@
 
 import contextlib
 import re
+import stat
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 
 from .. import protocol
-from ..artifacts import cache, holds
+from ..artifacts import cache, holds, images, location, users
 from ..diagnosis.messages import describe
 from ..host import docker, ledger, system
 from ..protocol import Slot, Stored, paths
@@ -47,7 +48,7 @@ class _Needs:
 def _in_use() -> list[protocol.Container]:
     """Fails if one that may be serving cannot be read, because then anything may be in use.
 
-    A slot's head knows its releases, and so leaves out the old containers that 0.1.0 kept.
+    A slot's head goes by its releases.
     """
     heads = releases.units()
     found = [each for each in sharing.in_use() if Slot(each.slot) not in heads]
@@ -73,7 +74,7 @@ def gc(request: protocol.Gc) -> dict[str, object]:
     return {
         "stored": [asdict(each.stored) for each in found if each.stored not in removed],
         "removed": [asdict(each) for each in removed],
-        "free": {str(path): system.free_space(path) for path in _folders().values()},
+        "free": {str(path): system.free_space(path) for path in _folders()},
         "problems": problems,
     }
 
@@ -86,16 +87,21 @@ def advice(error: Exception) -> str:
             unused = [each.stored for each in _survey() if each.stored.state == Stored.UNUSED]
             freed = " and ".join(
                 f"{protocol.gigabytes(size)} in {folder}"
-                for kind, folder in _folders().items()
-                if (size := sum(each.size for each in unused if each.kind == kind))
+                for folder, kinds in _folders().items()
+                if (size := sum(each.size for each in unused if each.kind in kinds))
             )
             host = ledger.read().owners.get("host", "this host")
             return f"{text}\nOn {host}, `trtllm-deploy gc` would free {freed or 'nothing'}."
     return ""
 
 
-def _folders() -> dict[str, Path]:
-    return {"image": docker.layers_folder(), "weights": cache.hub(), "compiled": paths.COMPILED}
+def _folders() -> dict[Path, list[str]]:
+    """Where each kind of thing is kept."""
+    return {
+        docker.layers_folder(): ["image"],
+        cache.hub(): ["weights", "partial"],
+        paths.COMPILED: ["compiled"],
+    }
 
 
 def _survey() -> list[_Found]:
@@ -125,8 +131,7 @@ def _images(needs: _Needs) -> Iterator[_Found]:
 
 def _remove_image(names: list[str]) -> None:
     for name in names:
-        if docker.identity(name):
-            system.run("docker", "rmi", name, seconds=600)
+        images.remove(name)
         holds.note_removed(name)
         ledger.forget("image", name)
 
@@ -134,26 +139,62 @@ def _remove_image(names: list[str]) -> None:
 def _weights(needs: _Needs) -> Iterator[_Found]:
     ours = {Path(e.name): e.detail for e in ledger.read().entries if e.kind == "weights"}
     doomed: dict[Path, list[str]] = {}
-    for folder in sorted({*ours, *cache.hub().glob("models--*/snapshots/*")}):
-        repository = folder.parent.parent
+    for folder in sorted({*ours, *_snapshots()}):
+        repository = folder.parents[1]
         model = repository.name.removeprefix("models--").replace("--", "/")
-        mounted = any(each.is_relative_to(repository) for each in needs.paths)
-        state = needs.state(model, folder.name, ours=folder in ours, in_use=mounted)
+        name, state = f"{model}@{folder.name[:12]}", _state(needs, model, folder)
+        if repository.parent != cache.hub():
+            name += f" in {repository.parent}"
+        begun = cache.partials(folder)
+        if folder not in ours:  # the snapshot is the user's, and a `destroy` left what was begun
+            if begun:
+                yield _Found(Stored("partial", name, _size(begun), state), partial(_unlink, begun))
+            if folder.exists():
+                size = _size({each.resolve() for each in folder.rglob("*")})
+                yield _Found(Stored("weights", name, size, Stored.YOURS), lambda: None)
+            continue
         if state == Stored.UNUSED:  # count only what goes, and shared files once
             before = cache.removable(doomed)
             doomed[folder] = ours[folder]
             size = _size(cache.removable(doomed) - before)
         else:
-            begun = repository.glob(f"blobs/trtllm-deploy-{folder.name}-*")
             size = _size({*(each.resolve() for each in folder.rglob("*")), *begun})
-        stored = Stored("weights", f"{model}@{folder.name[:12]}", size, state)
-        yield _Found(stored, partial(_remove_weights, model, folder, ours.get(folder, [])))
+        remove = partial(_remove_weights, model, folder, ours[folder])
+        yield _Found(Stored("weights", name, size, state), remove)
+
+
+def _snapshots() -> Iterator[Path]:
+    """Those in the cache and in its earlier places, and those that were only begun."""
+    for root in (cache.hub(), *location.former_hubs()):
+        yield from root.glob("models--*/snapshots/*")
+        for each in root.glob("models--*/blobs/trtllm-deploy-*"):
+            yield each.parents[1] / "snapshots" / each.name.split("-")[2]
+
+
+def _state(needs: _Needs, model: str, folder: Path) -> str:
+    """A revision that this host does not need also loses its mark, which other hosts go by."""
+    repository = folder.parents[1]
+    mounted = any(each.is_relative_to(repository) for each in needs.paths)
+    state = needs.state(model, folder.name, ours=True, in_use=mounted)
+    if state == Stored.IN_USE and not mounted and repository.parent != cache.hub():
+        was_moved = cache.folder_of(protocol.Weights(model, folder.name)) != folder
+        state = Stored.UNUSED if was_moved and not docker.mounts(repository) else state
+    if state != Stored.UNUSED:
+        return state
+    users.leave(folder)
+    return Stored.SHARED if users.others(folder) else state
 
 
 def _remove_weights(model: str, folder: Path, names: list[str]) -> None:
     cache.purge(folder, names)
-    holds.note_removed(model, folder.name)
+    if folder == cache.snapshot(model, folder.name):
+        holds.note_removed(model, folder.name)
     ledger.forget("weights", folder)
+
+
+def _unlink(files: list[Path]) -> None:
+    for each in files:
+        each.unlink(missing_ok=True)
 
 
 def _compiled(needs: _Needs) -> Iterator[_Found]:
@@ -168,5 +209,7 @@ def _size(files: Iterable[Path]) -> int:
     total = 0
     for each in files:
         with contextlib.suppress(OSError):  # a download may be renaming it
-            total += each.stat().st_size if each.is_file() and not each.is_symlink() else 0
+            if stat.S_ISREG((found := each.lstat()).st_mode):
+                has_holes = each.suffix == ".incomplete"
+                total += min(found.st_size, found.st_blocks * 512) if has_holes else found.st_size
     return total

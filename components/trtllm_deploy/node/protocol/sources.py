@@ -1,9 +1,13 @@
 """Images and models, and the requests to download or copy them."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
+from .errors import Failure
+
 DOCKER_HUB = "registry-1.docker.io"
+_UNWRITABLE = re.compile(r"[\x00-\x1f\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,13 @@ class Manifest:
     def only(self, names: Iterable[str]) -> "Manifest":
         return replace(self, files={name: self.files[name] for name in names})
 
+    def checked(self) -> "Manifest":
+        """Itself, unless a name in it would lead root out of the model's folder."""
+        for name in (self.model, self.commit, self.revision, *self.files):
+            if {"", ".", ".."} & set(name.split("/")) or _UNWRITABLE.search(name):
+                raise Failure(f"The hub lists {name!r} in {self.model}: not a usable path.")
+        return self
+
 
 @dataclass(frozen=True)
 class Pull:
@@ -54,6 +65,21 @@ class Fetch:
     image: str
     hub: Hub
     peers: list[str]
+    commit: str = ""  # the one that another host has pinned for this revision
+
+
+@dataclass(frozen=True)
+class Share:
+    """Asks the first host that fetches a model to pass it on to the head of another replica."""
+
+    fetch: Fetch
+    host: str
+
+
+@dataclass(frozen=True)
+class ShareImage:
+    pull: Pull
+    host: str
 
 
 @dataclass(frozen=True)
@@ -67,22 +93,17 @@ class Weights:
 
 
 @dataclass(frozen=True)
-class Send:
-    weights: Weights
-    peer: str
-
-
-@dataclass(frozen=True)
 class Stored:
     """An image, a model's revision or a compile cache on a host's disk."""
 
-    kind: str  # image, weights or compiled
+    kind: str  # image, weights, partial or compiled
     name: str
     size: int
     state: str
 
     IN_USE = "in use"
     HELD = "held"  # for an `up` that has not finished
+    SHARED = "shared"  # another host or stack uses it, in a folder that both have
     YOURS = "yours"  # we did not fetch it
     UNUSED = "unused"
 

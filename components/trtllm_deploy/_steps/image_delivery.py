@@ -1,0 +1,88 @@
+"""The steps that put an image on every host of a group.
+
+The first head that needs an image pulls it. Every other head gets it from that one if the two are
+near, and otherwise pulls it too. Each head copies to its own peers.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import pulumi
+from pulumi import Input, Output
+
+from ..node import protocol
+from . import link
+from .handles import Group
+from .host import Host
+from .inputs import shared
+from .step import Step, combine
+
+# Declares a pull that needs a login, after the given resources.
+LoginPull = Callable[[Sequence[pulumi.Resource]], pulumi.Resource]
+
+
+@dataclass(frozen=True)
+class Pulled:
+    fingerprint: Output[str]
+    on_head: pulumi.Resource
+    on_peers: Sequence[pulumi.Resource]
+
+
+@dataclass
+class _Origin:
+    """The first pull of an image."""
+
+    host: Host
+    request: Output[protocol.Pull]
+    waits_for: list[pulumi.Resource]
+    arrivals: dict[Host, list[pulumi.Resource]] = field(default_factory=dict)
+
+
+def deliver_image(
+    name: str,
+    group: Group,
+    image: Input[str],
+    accepted: Input[str],
+    *,
+    parent: pulumi.Resource,
+    with_login: LoginPull | None = None,
+) -> Pulled:
+    """`accepted` is the image too, known once it has been checked against the fabric."""
+    head, *workers = group.hosts
+    request = combine(protocol.Pull, accepted, group.peers)
+    origin = own = _Origin(head, request, [group.usable], {head: []})
+    if isinstance(image, str):
+        origin = shared("image origins", dict[str, _Origin]()).setdefault(image, own)
+
+    def step(
+        suffix: str,
+        host: Host,
+        verb: str,
+        request: object,
+        waits_for: Sequence[pulumi.Resource],
+        *after: Input[object],
+    ) -> Step:
+        return Step(
+            f"{name}-{suffix}",
+            host,
+            verb,
+            request,
+            parent=parent,
+            waits_for=waits_for,
+            after=[group.epoch, *after],
+            job=f"{verb}-{protocol.digest(name)[:8]}",  # jobs on one host need different names
+        )
+
+    if head not in origin.arrivals:
+        share = combine(protocol.ShareImage, origin.request, head.name)
+        earlier = [*origin.waits_for, group.usable, link.between(origin.host, head)]
+        origin.arrivals[head] = [step("share-image", origin.host, "share-image", share, earlier)]
+    own.waits_for += origin.arrivals[head]
+    if with_login:
+        own.waits_for.append(with_login([*own.waits_for]))
+    pull = step("pull", head, "pull", request, [*own.waits_for])
+    fingerprint: Output[str] = pull.result["fingerprint"]
+    sent = [step("send-image", head, "send-image", request, [], fingerprint)] if workers else []
+    for peer in workers:
+        origin.arrivals.setdefault(peer, [*sent])
+    return Pulled(fingerprint, pull, sent)
