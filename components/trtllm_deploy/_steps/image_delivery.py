@@ -11,7 +11,7 @@ import pulumi
 from pulumi import Input, Output
 
 from ..node import protocol
-from . import link
+from . import linking
 from .handles import Group
 from .host import Host
 from .inputs import shared
@@ -75,7 +75,7 @@ def deliver_image(
 
     if head not in origin.arrivals:
         share = combine(protocol.ShareImage, origin.request, head.name)
-        earlier = [*origin.waits_for, group.usable, link.between(origin.host, head)]
+        earlier = [*origin.waits_for, group.usable, linking.between(origin.host, head)]
         origin.arrivals[head] = [step("share-image", origin.host, "share-image", share, earlier)]
     own.waits_for += origin.arrivals[head]
     if with_login:

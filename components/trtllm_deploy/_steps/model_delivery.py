@@ -12,7 +12,7 @@ import pulumi
 from pulumi import Input, Output
 
 from ..node import protocol
-from . import link
+from . import linking
 from .handles import Group, Runtime
 from .host import Host
 from .inputs import shared
@@ -81,7 +81,7 @@ class Delivery:
 
     def _share(self, role: str, origin: _Origin, own: _Origin) -> Output[str]:
         first, head = origin.group.head.host, own.group.head.host
-        origin.links.append(link.between(first, head))
+        origin.links.append(linking.between(first, head))
         step = Step(
             f"{self.name}-share-{role}",
             first,
