@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import random
 import socket
 import ssl
 import threading
@@ -39,39 +38,6 @@ def test_a_request_goes_to_the_model_that_it_names(team):
     assert team.chat("default").model in "abc"
     assert team.api.completions.create(model="org/small", prompt="Hi").model == "s"
     assert not {"authorization", "x-gateway-model"} & {h.lower() for h in team.s.seen[0][0]}
-
-
-@pytest.mark.parametrize("size", [0, 16_100, 17_000, 70_000, 5_000_000, MAX_BODY - 1000])
-def test_the_model_is_found_anywhere_in_a_body_of_any_size(team, size):
-    team.apply()
-    text = 'a "model": "chat", \\" } ] é\n'
-    prompt = json.dumps(text * (size // len(json.dumps(text)[1:-1])))
-    deep = '{"model":"chat","a":[' * 20 + "]}" * 20 if size != 16_100 else "0"
-    members = [f'"prompt":{prompt}', f'"tools": {deep}', '"user":"model"']
-    for place in (0, 2, 3):
-        body = ",".join([*members[:place], '\n"model" :\t"org\\/small"', *members[place:]])
-        body = f"{{{body}}}".encode()
-        for content in (body, iter([body[:5], body[5:]])):  # with a length, and chunked
-            assert team.http.post("completions", content=content).json()["model"] == "s"
-            assert team.s.seen.pop()[1] == body
-
-
-def test_the_model_is_the_one_that_a_json_parser_finds(team):
-    team.apply()
-    dice = random.Random(1)
-
-    def value(depth):
-        text = "".join(dice.choices(['"', "\\", "{", "}", "[", "]", ":", ",", "model", "é"], k=6))
-        kinds = [text, "model", "chat", 1.5, None]
-        if depth:
-            keys = dice.sample(["model", text, "a"], 2)
-            kinds += [[value(depth - 1), value(depth - 1)], {k: value(depth - 1) for k in keys}] * 3
-        return dice.choice(kinds)
-
-    for _ in range(200):
-        members = [("model", "org/small"), *((f"{n}model", value(3)) for n in range(3))]
-        body = json.dumps(dict(dice.sample(members, 4)), indent=dice.choice([None, 1]))
-        assert team.http.post("completions", content=body).json().get("model") == "s", body
 
 
 def test_each_refusal_is_the_official_clients_own_exception(team):

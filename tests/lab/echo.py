@@ -5,12 +5,19 @@ import functools
 import json
 import socket
 import threading
+import time
 import uuid
 from collections.abc import Iterator
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
 from trtllm_deploy.node.protocol.gateway import Upstream
+
+HOLD = b"hold"
+
+
+def event(data: object) -> bytes:
+    return f"data: {json.dumps(data, separators=(',', ':'))}\n\n".encode()
 
 
 class Echo(ThreadingHTTPServer):
@@ -28,6 +35,10 @@ class Echo(ThreadingHTTPServer):
         self.connections = self.held = self.cancelled = 0
         self.release = threading.Event()  # lets the requests whose `user` is "hold" go on
         self.dies = ""  # "before" or "during" its answer
+        # For the next requests: a status and a JSON body, or the pieces of a stream. None in place
+        # of a piece cuts the stream, and HOLD waits as a held request does.
+        self.script: list[tuple[int, object] | list[bytes | None]] = []
+        self.pause = 0.0  # after each piece, so that it arrives by itself
         self.lock = threading.Lock()
         threading.Thread(target=functools.partial(self.serve_forever, 0.02), daemon=True).start()
 
@@ -40,6 +51,9 @@ class Echo(ThreadingHTTPServer):
         finally:
             with self.lock:
                 vars(self)[what] -= 1
+
+    def bodies(self) -> list[Any]:
+        return [json.loads(body) for _, body in self.seen]
 
     def close(self) -> None:
         self.release.set()
@@ -72,6 +86,9 @@ class _Handler(BaseHTTPRequestHandler):
         request, name = json.loads(body), self.server.name
         if self.server.dies == "before":
             raise ConnectionError
+        if self.server.script:
+            step = self.server.script.pop(0)
+            return self._whole(*step) if isinstance(step, tuple) else self._play(step)
         if request.get("previous_response_id") not in {None, *self.server.stored}:
             return self._whole(404, {"message": "no such response"})
         reply: dict[str, Any] = {"id": f"resp_{uuid.uuid4().hex}", "model": name, "pad": "." * 300}
@@ -80,17 +97,28 @@ class _Handler(BaseHTTPRequestHandler):
         if not request.get("stream"):
             self._hold(request)
             return self._whole(200, reply)
+        first, last = (
+            event({"type": f"response.{each}", "response": reply, "model": name})
+            for each in ("created", "completed")
+        )
+        held = [HOLD] if request.get("user") == "hold" else []
+        return self._play([first, *held, None if self.server.dies == "during" else last])
+
+    def _play(self, pieces: list[bytes | None]) -> None:
         self.send_response(200)
         self.send_header("Content-Type", "text/event-stream")
         self.send_header("Transfer-Encoding", "chunked")
         self.end_headers()
-        self._event({"type": "response.created", "response": reply, "model": name})
-        self._hold(request)
-        if self.server.dies == "during":
-            raise ConnectionError
-        self._event({"type": "response.completed", "response": reply, "model": name})
+        for piece in pieces:
+            if piece is None:
+                time.sleep(0.2)  # HAProxy drops the headers if the connection ends with them
+                raise ConnectionError
+            if piece is HOLD:
+                self._hold({"user": "hold"})
+            else:
+                self.wfile.write(b"%x\r\n%s\r\n" % (len(piece), piece))
+                time.sleep(self.server.pause)
         self.wfile.write(b"0\r\n\r\n")
-        return None
 
     def _body(self) -> bytes:
         if "content-length" in self.headers:
@@ -113,10 +141,6 @@ class _Handler(BaseHTTPRequestHandler):
             return not self.connection.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
         except OSError as error:
             return not isinstance(error, BlockingIOError)
-
-    def _event(self, data: object) -> None:
-        line = f"data: {json.dumps(data)}\n\n".encode()
-        self.wfile.write(b"%x\r\n%s\r\n" % (len(line), line))
 
     def _whole(self, status: int, data: object) -> None:
         body = json.dumps(data).encode()

@@ -11,6 +11,7 @@ from trtllm_deploy.node.protocol.gateway import Gateway, Route
 
 from .echo import Echo
 from .proxy import Proxy, grant
+from .system import wait_until
 
 KEYS = {"default": "key-of-the-team-0123", "ci": "key-of-the-ci-job-0123"}
 HI = [{"role": "user", "content": "Hi"}]
@@ -48,6 +49,11 @@ class FrontDoor:
     def take_down(self, *replicas):
         self.proxy.down = {each.upstream.id for each in replicas}
         time.sleep(1)  # the time that the gateway is allowed
+
+    def logged(self, count):
+        """The log, once it has this many requests."""
+        wait_until(lambda: len(self.proxy.requests()) >= count, "the log")
+        return self.proxy.requests()
 
     def release(self):
         for each in self.replicas:

@@ -99,11 +99,6 @@ class Gateway(Model):
     def port_beside(self, engine_port: int) -> int:
         return self.port or engine_port + 1
 
-    @property
-    def pins_caddy(self) -> bool:
-        """Whether `image` still names the proxy of 0.1.0."""
-        return "caddy" in re.split("[:@]", self.image.rpartition("/")[2])[0]
-
 
 class KeyLimits(Model):
     """What one API key may do. A key with no entry may use every model, as often as it likes."""

@@ -12,13 +12,13 @@ from collections.abc import Sequence
 from importlib import resources
 
 from ....protocol.gateway import Gateway, Grant
-from . import main, reader
+from . import frontend, reader
 
-READER_FILES = ("reader.cfg", "json.lua", "request.lua")
-_SCRIPTS = ("json.lua", "request.lua", "usage.lua", "waiting.lua")
+READER_FILES = ("reader.cfg", "json.lua", "request.lua", "waiting.lua")
+_SCRIPTS = (*READER_FILES[1:], "usage.lua")
 
 
 def files(gateway: Gateway, keys: Sequence[Grant]) -> dict[str, str]:
     """The text of each file. The reader needs a reload only when one of `READER_FILES` changes."""
     scripts = {name: (resources.files(__name__) / name).read_text("utf-8") for name in _SCRIPTS}
-    return {"haproxy.cfg": main.config(gateway, keys), "reader.cfg": reader.CONFIG, **scripts}
+    return {"haproxy.cfg": frontend.config(gateway, keys), "reader.cfg": reader.CONFIG, **scripts}

@@ -63,10 +63,11 @@ local function unescape(units)
   return table.concat(text)
 end
 
--- The text of a string, in UTF-8. Nil for any other value, and for one too long to be a name.
+-- The text of a string, in UTF-8. Nil for any other value. It is cut well after the longest name.
 function json.string(value)
-  if not json.is(value, '"') or value.last - value.first > 4096 then return nil end
-  local source, parts, at = sub(value.text, value.first + 1, value.last - 1), {}, 1
+  if not json.is(value, '"') then return nil end
+  local source = sub(value.text, value.first + 1, math.min(value.last - 1, value.first + 4096))
+  local parts, at = {}, 1
   for escape in source:gmatch("()\\.") do
     if escape >= at then
       parts[#parts + 1], at = sub(source, at, escape - 1), escape

@@ -3,20 +3,23 @@
 HAProxy sees no more of a body than fits one buffer, and a process has one size of buffer. The
 main process has small ones, so that a stream is cheap, and so is a client with no key. A change
 of keys or routes does not reload this process, so it also remembers which replica holds each
-stored response.
+stored response, and holds the requests that wait for a sleeping model.
 """
 
 import shlex
 
 from ....protocol.gateway_api import MAX_BODY, READER_SOCKET
+from . import refusals
 
-RETURN_SOCKET = "read.sock"
+RETURN_SOCKET, WAITING_SOCKET = "read.sock", "waiting.sock"
 
 LUA = """\
   lua-prepend-path ./?.lua
   lua-load-per-thread request.lua
+  lua-load-per-thread waiting.lua
 """
-DEFAULTS = """\
+_ERRORS = "\n  ".join(refusals.OF_HAPROXY)
+DEFAULTS = f"""\
 defaults
   mode http
   # A client that hangs up cancels its generation.
@@ -27,6 +30,7 @@ defaults
   timeout server 1h
   timeout http-request 30s
   timeout http-keep-alive 75s
+  {_ERRORS}
 """
 ASK_FOR_USAGE = (
     "filter lua.ask_for_usage",
@@ -67,4 +71,16 @@ listen reader
   http-response del-header x-gateway-holder
 
   server main unix@{RETURN_SOCKET} pool-max-conn 0
+
+# Requests wait here for a sleeping model. HAProxy sees a client hang up meanwhile only in TCP mode,
+# and only if it has taken the whole body.
+listen waiting
+  mode tcp
+  no option http-no-delay
+  bind unix@{WAITING_SOCKET}
+  timeout client 1h
+  tcp-request inspect-delay 1h
+  tcp-request content lua.await_model
+  tcp-request content reject unless {{ var(txn.waited) -m bool }}
+  server main unix@{RETURN_SOCKET}
 """

@@ -13,7 +13,6 @@ CHOOSE_SHAPE = (
     "http-request set-var(txn.anthropic) bool(true) if anthropic",
     """http-request set-var-fmt(txn.envelope) '"type": "error", ' if anthropic""",
 )
-_RETRY_SECONDS = {429: 60, 503: 5}
 
 
 def literal(value: object) -> str:
@@ -98,36 +97,36 @@ def expired(at: int) -> str:
 
 def over_limit(per_minute: int) -> str:
     message = f"This key is limited to {per_minute} requests a minute. Try again later."
-    return _refuse(429, "rate_limit_exceeded", message, f"hdr retry-after {_RETRY_SECONDS[429]}")
+    return _refuse(429, "rate_limit_exceeded", message, "hdr retry-after 60")
 
 
 def not_loaded() -> Iterator[str]:
     """Passes on why the health unit will not load a model for this request."""
-    code, message, retry = (f"var(txn.refusal_{x})" for x in ("code", "message", "retry_after"))
+    code, message, retry = (f"var(txn.unit_{x})" for x in ("code", "message", "retry_after"))
     for header, given in ((f"retry-after %[{retry}]", retry), ("x-should-retry false", message)):
         refusal = _error(503, f"%[{code}]", f"%[{message}]", f"hdr {header}")
         yield f"{refusal} if {{ {given} -m found }}"
 
 
-def of_haproxy() -> Iterator[str]:
-    """Replacements for the HTML pages with which HAProxy reports its own errors."""
-    for status, code, message in (
-        (400, "bad_request", "The request is not valid HTTP, or its headers are too large."),
-        (408, "request_timeout", "The request took too long to arrive."),
-        (500, "gateway_error", "The gateway failed. Try again."),
-        (502, "model_failed", "The model's server ended before it answered."),
-        (503, "model_not_ready", "The model is loading, restarting or stopped. Try again later."),
-        (504, "model_timeout", "The model's server did not answer within an hour."),
-    ):
-        yield own_error(status, code, message)
-
-
-def own_error(status: int, code: str, message: str) -> str:
-    """HAProxy sends some of these before it has a request to look at, so they have one shape."""
+def _in_place_of_html(status: int, code: str, message: str) -> str:
+    """For an error that HAProxy finds by itself, perhaps before it knows which API is called."""
     kind = error_type(status, anthropic=False)
     body = json.dumps({"error": {"message": message, "type": kind, "param": None, "code": code}})
-    retry = f" hdr retry-after {_RETRY_SECONDS[status]}" if status in _RETRY_SECONDS else ""
-    return (
-        f"http-error status {status}{retry} content-type application/json"
-        f" string {shlex.quote(body)}"
-    )
+    retry = " hdr retry-after 5" if status == 503 else ""
+    reply = f"status {status}{retry} content-type application/json"
+    return f"http-error {reply} string {shlex.quote(body)}"
+
+
+OF_HAPROXY = (
+    _in_place_of_html(400, "bad_request", "The request is not valid HTTP."),
+    _in_place_of_html(408, "request_timeout", "The request took too long to arrive."),
+    _in_place_of_html(500, "gateway_error", "The gateway failed. Try again."),
+    _in_place_of_html(502, "model_failed", "The model's server ended before it answered."),
+    _in_place_of_html(
+        503, "model_not_ready", "The model is loading, restarting or stopped. Try again later."
+    ),
+    _in_place_of_html(504, "model_timeout", "The model's server did not answer within an hour."),
+)
+NO_ADAPTER = _in_place_of_html(
+    503, "gateway_error", "The adapter is not running. See `trtllm-deploy logs --gateway`."
+)

@@ -9,7 +9,7 @@ local Usage = { id = "count tokens", flags = filter.FLT_CFG_FL_HTX }
 Usage.__index = Usage
 
 function Usage:new()
-  return setmetatable({ recent = "", running = {}, finished = {} }, Usage)
+  return setmetatable({ recent = "", totals = {}, finished = {} }, Usage)
 end
 
 function Usage:http_headers(txn, message)
@@ -32,10 +32,14 @@ function Usage:note(txn, usage, last)
     cached = count(usage, "cached_tokens") or read_from_cache,
   }
   for name, tokens in pairs(found) do
-    local total = (self.finished[name] or 0) + tokens
-    txn:set_var("txn." .. name .. "_tokens", total)
-    if last then self.finished[name] = total end
+    self.totals[name] = (self.finished[name] or 0) + tokens
+    if last then self.finished[name] = self.totals[name] end
   end
+  local members = ""
+  for name, total in pairs(self.totals) do
+    members = ('%s,"%s_tokens":%d'):format(members, name, total)
+  end
+  txn:set_var("txn.tokens", members)
 end
 
 -- Takes out of a stream what request.lua asked for on the gateway's behalf.

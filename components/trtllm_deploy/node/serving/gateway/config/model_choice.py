@@ -5,15 +5,15 @@ import urllib.parse
 from collections.abc import Iterator, Sequence
 
 from ....protocol.gateway import Grant, Route
-from . import refusals, replicas
+from . import backends, refusals
+from .backends import backend_name
 from .refusals import literal
-from .replicas import backend_name
 
 
 def listing(routes: Sequence[Route], keys: Sequence[Grant]) -> Iterator[str]:
     for condition, visible in _views(routes, keys):
         cards = ", ".join(map(_anthropic_card, visible))
-        ids = [route.name for route in visible] or [None]
+        ids: Sequence[str | None] = [route.name for route in visible] or [None]
         page = f'"has_more": false, "first_id": {literal(ids[0])}, "last_id": {literal(ids[-1])}'
         yield refusals.answer(f'{{"data": [{cards}], {page}}}') + f" if lists anthropic{condition}"
         cards = ", ".join(map(_openai_card, visible))
@@ -55,7 +55,7 @@ def _recognise(route: Route) -> Iterator[str]:
         yield f"acl {names} var(req.described) -m str -- {shlex.quote(name)}"
     yield f"{_set_model(route)} if {names}"
     for each in route.upstreams:
-        yield f"{_set_model(route)} if stored {replicas.holds(each)}"
+        yield f"{_set_model(route)} if stored {backends.holds(each)}"
     yield f"acl is:{backend_name(route)} var(txn.model) -m str -- {shlex.quote(route.name)}"
 
 

@@ -8,6 +8,11 @@ from ....protocol.gateway import Route, Upstream
 from . import reader, refusals
 
 _31_BITS = 2**31 - 1  # A stick table does not give back a larger number as it was stored.
+AWAKE = (
+    "bind unix@awake.sock",
+    "http-request return status 204 if { path,bytes(1),nbsrv gt 0 }",
+    "http-request return status 404",
+)
 TELL_HOLDER = f"http-response set-header x-gateway-holder %[srv_name,crc32,and({_31_BITS})]"
 
 
@@ -23,18 +28,24 @@ def holds(upstream: Upstream) -> str:
     return f"{{ var(txn.holder) -m int {zlib.crc32(upstream.name.encode()) & _31_BITS} }}"
 
 
-def wait(routes: Sequence[Route]) -> Iterator[str]:
-    sleepers = [backend_name(route) for route in routes if route.on_demand]
-    for name in sleepers:
-        yield f"http-request lua.await_model {name} if works is:{name} {{ nbsrv({name}) eq 0 }}"
-    if sleepers:
-        yield from refusals.not_loaded()
+def choose(routes: Sequence[Route]) -> Iterator[str]:
+    """The frontend's last rules."""
+    for route in routes:
+        name = backend_name(route)
+        yield f"http-request set-var(txn.backend) str({name}) if is:{name}"
+        if route.on_demand:
+            yield f"http-request lua.ask_for_model if works is:{name} {{ nbsrv({name}) eq 0 }}"
+    yield from refusals.not_loaded()
+    yield "http-request set-var(txn.next) str(waiting) if { var(txn.unit_wait) -m found }"
+    yield "use_backend %[var(txn.next)] if passed_on"
+    yield "use_backend %[var(txn.backend)]"
 
 
 def backend(route: Route) -> Iterator[str]:
     yield from reader.ASK_FOR_USAGE
     yield "filter lua.count_tokens"
     yield "http-request set-var(txn.unasked) req.hdr(x-gateway-unasked)"
+    yield f"http-response set-header x-gateway-context {route.context_length}"
     yield "balance leastconn"
     if len(route.upstreams) > 1:
         yield from _affinity(route)
@@ -66,8 +77,8 @@ def _affinity(route: Route) -> Iterator[str]:
         had_it = f"{{ {conversation},table_server_id eq {number} }}"
         yield f"http-request set-var(req.own) srv_conn({each.name}) if {had_it}"
     yield "http-request set-var(req.others) nbsrv,sub(1)"
-    yield "acl much_busier be_conn,sub(req.own),sub(1),mul(2),div(req.others),sub(req.own) lt -4"
-    yield f"stick match {conversation} if {{ var(req.follows) -m found }} !much_busier"
+    yield "acl busier be_conn,sub(req.own),sub(1),mul(2),div(req.others),add(4),sub(req.own) lt 0"
+    yield f"stick match {conversation} if {{ var(req.follows) -m found }} !busier"
     yield f"stick store-request {conversation}"
 
 

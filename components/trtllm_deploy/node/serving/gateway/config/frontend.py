@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from ....protocol.gateway import Gateway, Grant, Route, certificate_file
 from ....protocol.gateway_api import ADAPTER_SOCKET, MAX_BODY, READER_SOCKET
-from . import access, models, paths, reader, refusals, replicas
-from .replicas import backend_name
+from . import backends, callers, model_choice, reader, refusals, urls
+from .backends import backend_name
 
 # The main process reads a request by itself if it surely fits one buffer.
 _SMALL_BODY, _SMALL_HEADERS = 16 << 10, 8 << 10
@@ -23,9 +23,6 @@ _LOG = {
     "ms": "%Ta",
     "bytes": "%B",
     "ended": '"%ts"',
-    "prompt_tokens": "%[var(txn.prompt_tokens,null)]",
-    "completion_tokens": "%[var(txn.completion_tokens,null)]",
-    "cached_tokens": "%[var(txn.cached_tokens,null)]",
 }
 _GLOBAL = f"""\
 # Written by trtllm-deploy. `pulumi up --refresh` undoes edits.
@@ -38,7 +35,6 @@ global
   localpeer gateway
 {reader.LUA}\
   lua-load-per-thread usage.lua
-  lua-load-per-thread waiting.lua
 
 # A process that is replaced hands its rates and conversations to the new one.
 peers reload
@@ -50,18 +46,20 @@ _METRICS = ("bind unix@metrics.sock", "http-request use-service prometheus-expor
 def config(gateway: Gateway, keys: Sequence[Grant]) -> str:
     routes = gateway.routes
     sections = {
-        reader.DEFAULTS.rstrip(): refusals.of_haproxy(),
         "frontend endpoint": _frontend(gateway, keys),
-        **{f"backend {backend_name(route)}": replicas.backend(route) for route in routes},
-        "backend health": replicas.health(routes),
-        "backend rates": [access.RATES],
+        **{f"backend {backend_name(route)}": backends.backend(route) for route in routes},
+        "backend health": backends.health(routes),
+        "backend rates": [callers.RATES],
         "backend reader": _passing_on("reader", READER_SOCKET),
         "backend successor": _passing_on("successor", "successor.sock"),
-        "backend successor:read": _passing_on("successor", reader.RETURN_SOCKET),
+        "backend waiting": _passing_on("waiting", reader.WAITING_SOCKET),
         **({"backend adapter": _adapter(routes)} if gateway.agents else {}),
+        "frontend awake": backends.AWAKE,
         "frontend metrics": _METRICS,
     }
-    return "\n".join([_GLOBAL, *(_section(title, lines) for title, lines in sections.items())])
+    return "\n".join(
+        [_GLOBAL, reader.DEFAULTS, *(_section(title, lines) for title, lines in sections.items())]
+    )
 
 
 def _section(title: str, lines: Iterable[str]) -> str:
@@ -72,22 +70,19 @@ def _frontend(gateway: Gateway, keys: Sequence[Grant]) -> Iterator[str]:
     routes = gateway.routes
     yield from _listeners(gateway)
     yield from _arrival()
-    yield from paths.NAME
+    yield from urls.NAME
     yield from refusals.CHOOSE_SHAPE
-    yield from access.cors(gateway.origins)
-    yield from paths.HEALTH
+    yield from callers.cors(gateway.origins)
+    yield from urls.HEALTH
     if gateway.needs_key or keys:
-        yield from access.authenticate(keys)
-    yield from paths.refuse_others(agents=gateway.agents)
+        yield from callers.authenticate(keys)
+    yield from urls.refuse_others(agents=gateway.agents)
     yield "http-request lua.await_checks unless { var(proc.checked) -m bool }"
-    yield from models.listing(routes, keys)
+    yield from model_choice.listing(routes, keys)
     yield from _reading(agents=gateway.agents)
-    yield from models.choose(routes, keys)
-    yield from access.rate_limits(keys)
-    yield from replicas.wait(routes)
-    yield "use_backend %[var(txn.next)] if passed_on"
-    for route in routes:
-        yield f"use_backend {backend_name(route)} if is:{backend_name(route)}"
+    yield from model_choice.choose(routes, keys)
+    yield from callers.rate_limits(keys)
+    yield from backends.choose(routes)
 
 
 def _listeners(gateway: Gateway) -> Iterator[str]:
@@ -107,7 +102,7 @@ def _arrival() -> Iterator[str]:
     line = ",".join(f'"{name}":{value}' for name, value in _LOG.items())
     yield "log global"
     yield "option dontlognull"
-    yield f"log-format '{{{line}}}'"
+    yield f"log-format '{{{line}%{{-M}}[var(txn.tokens)]}}'"  # usage.lua writes more members
     yield "acl was_read so_name -m str read"
     yield "http-request del-header x-gateway- -m beg unless was_read"
     yield "http-after-response del-header x-gateway- -m beg unless { var(txn.was_read) -m bool }"
@@ -131,13 +126,13 @@ def _reading(*, agents: bool) -> Iterator[str]:
     for condition in ("responses", "works !small_body", "works !small_headers"):
         yield f"http-request set-var(txn.next) str(reader) if !was_read {condition}"
     if agents:
-        yield f"acl adapted path {' '.join(paths.ADAPTED)}"
+        yield f"acl adapted path {' '.join(urls.ADAPTED)}"
         for condition in ("adapted", "stored"):
             yield f"http-request set-var(txn.next) str(adapter) if !was_read {condition}"
     yield "http-request allow if passed_on"
     yield "http-request wait-for-body time 1m if works !was_read"
     yield "http-request lua.read_request if works !was_read"
-    yield f"{replicas.TELL_HOLDER} if {{ var(txn.was_read) -m bool }}"
+    yield f"{backends.TELL_HOLDER} if {{ var(txn.was_read) -m bool }}"
 
 
 def _passing_on(name: str, socket: str) -> Iterator[str]:
@@ -151,8 +146,6 @@ def _adapter(routes: Sequence[Route]) -> Iterator[str]:
     yield f"http-request set-header x-gateway-own-messages {shlex.quote(own.replace('%', '%%'))}"
     yield "http-request set-header x-gateway-key %[var(txn.key)]"
     yield "# What the adapter refuses by itself is never routed, so it is logged here."
-    yield "http-response set-log-level info unless { res.hdr(x-gateway-routed) -m found }"
+    yield "http-response set-log-level info if { res.hdr(x-gateway-unrouted) -m found }"
     yield "http-after-response set-log-level info if { txn.sess_term_state -m beg S }"
-    for status in (502, 503):
-        message = "The adapter is not running. See `trtllm-deploy logs --gateway`."
-        yield refusals.own_error(status, "gateway_error", message)
+    yield refusals.NO_ADAPTER
