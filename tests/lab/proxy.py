@@ -3,22 +3,28 @@
 import contextlib
 import dataclasses
 import hashlib
+import io
 import json
 import os
 import signal
 import socket
 import socketserver
 import subprocess
+import sys
 import threading
+import time
+import zipfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from trtllm_deploy.node.protocol.gateway import Gateway, Grant
+from trtllm_deploy.node.protocol.gateway_api import ADAPTER_PID
 from trtllm_deploy.node.serving.gateway import config, haproxy, tls
+from trtllm_deploy.providers import adapter_archive
 
 from . import debian
-from .system import PATH, wait_until, write
+from .system import PATH, cached, wait_until, write
 
 
 def free_port() -> int:
@@ -30,6 +36,10 @@ def grant(label: str, key: str, **limits: Any) -> Grant:
     return Grant(label, hashlib.sha256(key.encode()).hexdigest(), **limits)
 
 
+def _unpack_adapter(folder: Path) -> None:
+    zipfile.ZipFile(io.BytesIO(adapter_archive.archive())).extractall(folder)
+
+
 class Proxy:
     """Runs a gateway as `node` would, but with no container, and with a health unit to script."""
 
@@ -37,6 +47,7 @@ class Proxy:
         self.folder, self.port = folder, free_port()
         self.down: set[str] = set()  # the ids of the replicas that take no requests
         self.on_request: Callable[[dict[str, Any]], object] = lambda _: {}  # for a sleeping model
+        self.check_seconds = 0.0
         self.processes: dict[str, subprocess.Popen[bytes]] = {}
         self._health = self._answer_checks()
 
@@ -44,6 +55,7 @@ class Proxy:
         def answer(line: str) -> str:
             if line.startswith("{"):
                 return json.dumps(self.on_request(json.loads(line)))
+            time.sleep(self.check_seconds)
             return "down" if line in self.down else "up"
 
         class Check(socketserver.StreamRequestHandler):
@@ -61,6 +73,8 @@ class Proxy:
             tls.issue(gateway.tls_names, self.folder, self.folder / "ca")
         for name, text in config.files(gateway, keys).items():
             write(self.folder / name, text)
+        if gateway.agents and "adapter" not in self.processes:
+            self.start_adapter()
         if haproxy.READER.stem not in self.processes:
             self.run(haproxy.READER)
         self.run(haproxy.MAIN)
@@ -74,18 +88,30 @@ class Proxy:
         (loader,) = root.glob("usr/lib/*-gnu/ld-linux*")
         run = f"{loader} --argv0 haproxy --library-path {loader.parent} {root}/usr/sbin/haproxy"
         write(self.folder / "bin/haproxy", f'#!/bin/sh\nexec {run} "$@"\n', 0o755)
+        return self._start(instance.stem, ["haproxy", *instance.arguments], instance.is_up)
+
+    def start_adapter(self, name: str = "adapter") -> None:
+        """From the archive that a host gets, and with nothing else to import."""
+        code = cached("adapter", [adapter_archive.version()], _unpack_adapter)
+
+        def has_the_socket() -> bool:
+            noted = self.folder / ADAPTER_PID
+            return noted.exists() and noted.read_text() == str(self.processes[name].pid)
+
+        self._start(name, [sys.executable, "-IS", str(code)], has_the_socket)
+
+    def _start(self, name: str, command: list[str], is_up: Callable[[], bool]) -> None:
         with (self.folder / "log").open("ab") as log:
-            self.processes[instance.stem] = process = subprocess.Popen(
-                ["haproxy", *instance.arguments],
+            self.processes[name] = process = subprocess.Popen(
+                command,
                 cwd=self.folder,
                 env={"PATH": f"{self.folder}/bin:{PATH}", "ANY_ADDRESS": "127.0.0.1"},
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
             )
-        wait_until(lambda: instance.is_up() or process.poll(), "HAProxy")
+        wait_until(lambda: is_up() or process.poll(), name)
         assert process.poll() is None, self.log
-        return None
 
     @property
     def log(self) -> str:
@@ -96,7 +122,8 @@ class Proxy:
 
     def close(self) -> None:
         for process in self.processes.values():
-            os.killpg(process.pid, signal.SIGKILL)
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
             process.wait()
         self._health.shutdown()
         self._health.server_close()

@@ -1,0 +1,29 @@
+"""The step that puts the adapter for coding agents on the gateway's host."""
+
+import pulumi
+
+from ..providers import adapter_archive
+from .host import Host
+from .step import Cleanup, Dynamic
+
+
+class _Adapter(Dynamic, module="trtllm", name="Adapter"):
+    pass
+
+
+def install(
+    owner: str, host: Host, *, parent: pulumi.Resource, waits_for: pulumi.Resource
+) -> pulumi.Resource:
+    name, version = f"{owner}-adapter", adapter_archive.version()
+    cleanup = Cleanup(
+        f"{name}-cleanup",
+        host,
+        "adapter",
+        owner,
+        parent=parent,
+        intent=version,
+        waits_for=[waits_for],
+    )
+    props = {"owner": owner, "version": version, "after": [host.epoch, cleanup.serial]}
+    options = pulumi.ResourceOptions(parent=parent)
+    return _Adapter(adapter_archive.AdapterProvider(), name, host, props, options)
