@@ -74,7 +74,7 @@ class Monitoring(pulumi.ComponentResource):
             dict.fromkeys(listed + ([endpoint.host] if endpoint else []))
         )
         urls = {"alertWebhook": alert_webhook, "alertHeartbeat": alert_heartbeat}
-        report(check_webhooks(options, [key for key, url in urls.items() if url is not None]), self)
+        report(check_webhooks(options, [key for key, url in urls.items() if url is not None]))
         for host in everyone:
             self._reserve(host, first=host is first)
         watched = [

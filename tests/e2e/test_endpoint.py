@@ -100,6 +100,7 @@ def test_a_failed_change_is_rolled_back_and_holds_back_no_revocation(lab, h100):
     stack.configure(apiKey=None)
     assert listed_keys(stack) == {"ann": "works", "default": "works, and is revoked at the next up"}
     assert answers(lab, url, NEW_KEY)
+    assert "The key default stops working." in stack.preview().output
     with stack.trying(serve=stack.settings().get("serve", {}) | {"kvCacheFraction": 0.00001}):
         assert "previous release was restored" in stack.failed_up()
     assert listed_keys(stack) == {"ann": "works"}

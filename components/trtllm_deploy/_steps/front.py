@@ -17,7 +17,7 @@ from ..settings import Target
 from ..settings.access import Gateway, KeyLimits, check_distinct, check_gateway, check_keys
 from ..settings.secrets import clean_secret, secret_of
 from ..ssh import remote_node
-from . import console, linking, order
+from . import adapter, console, linking, order, outlook, records
 from .handles import Machine, Replica
 from .host import Host
 from .inputs import when_known
@@ -67,12 +67,14 @@ def declare(
     checked = when_known(_check, routes, gateway, port, limits)
 
     values = {label: pulumi.Output.secret(key.value) for label, key in given.items()}
-    grants = combine(protocol.Grants, owner, combine(_grants, values, limits))
-    order.goes_first("keys", host.name, _step(owner, "keys", host, grants, parent, host.installed))
+    _change_keys(owner, host, combine(_grants, values, limits), parent)
 
     address = host.login.apply(lambda login: login.host.address)
     request = combine(plan.request, owner, expose, gateway, port, checked, address)
-    changed = _step(owner, "gateway", host, request, parent, on.checked)
+    prepared = on.checked
+    if gateway.agents:
+        prepared = adapter.install(owner, host, parent=parent, waits_for=prepared)
+    changed = _change_gateway(owner, host, request, parent, prepared)
     heads = dict.fromkeys(each.hosts[0] for each in replicas if each.hosts[0] is not host)
     earlier = [changed, *(linking.between(host, head) for head in heads)]
     if not isinstance(checked, pulumi.Output):  # else one model may be an argument of another
@@ -101,24 +103,43 @@ def url(address: str, port: int, *, tls: bool = False) -> str:
     return f"{'https' if tls else 'http'}://{Target(None, address, port)}/v1"
 
 
-def _step(
+def _change_keys(
+    owner: str, host: Host, grants: pulumi.Output[list[protocol.Grant]], parent: pulumi.Resource
+) -> None:
+    def describe(old: dict[str, Any], new: list[protocol.Grant]) -> list[str]:
+        return plan.key_changes(protocol.decode(list[protocol.Grant], old.get("grants", [])), new)
+
+    name, request = f"{owner}-keys", combine(protocol.Grants, owner, grants)
+    cleanup = Cleanup(
+        f"{name}-cleanup",
+        host,
+        "keys",
+        owner,
+        parent=parent,
+        intent=stamp(request),
+        waits_for=[host.installed],
+    )
+    hooks = records.past().hooks
+    step = Step(
+        name, host, "keys", request, parent=parent, after=[cleanup.serial], in_preview=hooks
+    )
+    outlook.foresee(name, step, describe, grants)
+    order.goes_first("keys", host.name, step)
+
+
+def _change_gateway(
     owner: str,
-    part: str,
     host: Host,
-    request: pulumi.Input[Any],
+    request: pulumi.Output[protocol.Gateway],
     parent: pulumi.Resource,
     earlier: pulumi.Resource,
 ) -> Step:
-    """The verb has the name of its part of the ledger."""
-    name, intent = f"{owner}-{part}", stamp(request)
+    name, intent = f"{owner}-gateway", stamp(request)
     cleanup = Cleanup(
-        f"{name}-cleanup", host, part, owner, parent=parent, intent=intent, waits_for=[earlier]
+        f"{name}-cleanup", host, "gateway", owner, parent=parent, intent=intent, waits_for=[earlier]
     )
-    after: list[pulumi.Input[str]] = [cleanup.serial]
-    if part == "keys":
-        return Step(name, host, part, request, parent=parent, after=after)
-    after.append(remote_node.version())  # `node` writes HAProxy's configuration
-    return Step(name, host, part, request, parent=parent, after=after, job=part)
+    after = [cleanup.serial, remote_node.version()]  # `node` writes HAProxy's configuration
+    return Step(name, host, "gateway", request, parent=parent, after=after, job="gateway")
 
 
 def _upstream(replica: Replica, on: Host) -> pulumi.Input[protocol.Upstream]:
@@ -138,7 +159,7 @@ def _route(
             list(aliases),
             replica.any_name,
             paused=not running,
-            context_length=can.context_length,
+            context_length=can.prompt_length,
             task=can.task,
             messages_api=can.messages_api,
         )

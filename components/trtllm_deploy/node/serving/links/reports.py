@@ -21,7 +21,7 @@ SILENCE_SECONDS = 5  # a host that has not reported for this long gets no reques
 class Report:
     serving: dict[str, int]  # the port of each slot that takes requests
     slots: dict[str, list[int]]  # the ports of each slot's releases, one of which a rollback needs
-    contexts: dict[str, int] = field(default_factory=dict)  # each slot's context length, or 0
+    contexts: dict[str, int] = field(default_factory=dict)  # how long a prompt may be, or 0
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def _context(slot: Slot, identity: str) -> int:
     with contextlib.suppress(Failure):  # it has not started yet
         release = releases.load(slot, identity)
         own = stage.load(release.container).model.context
-        return release.server.capabilities.within(own).context_length
+        return release.server.capabilities.within(own).prompt_length
     return 0
 
 
