@@ -9,7 +9,7 @@ from trtllm_deploy.node import checks
 from trtllm_deploy.node.checks import measure
 from trtllm_deploy.node.checks.measurements import Container, Folder, Host, Model, Process
 from trtllm_deploy.node.host.machine import Gpu
-from trtllm_deploy.node.protocol import Hub, Needs, Preflight, Source
+from trtllm_deploy.node.protocol import Context, Hub, Needs, Preflight, Source
 from trtllm_deploy.node.protocol.checkpoint import Checkpoint
 from trtllm_deploy.node.protocol.errors import Failure
 
@@ -153,3 +153,61 @@ def test_a_custom_loader_may_read_any_format(findings):
     server = replace(CODE, memory_share=0)
     assert "TensorRT backend" in findings(server, models=models)[0]
     assert findings(replace(server, custom_loader=True), models=models) == []
+
+
+def long(length, needs=CHAT, **context):
+    return replace(needs, context=Context(length, **context))
+
+
+def test_a_context_has_to_fit_the_kv_cache_and_the_message_has_one_that_does(findings):
+    tokens = (50 * GB - 44 * GB - (3 << 30)) // 524_288
+    (short,) = findings(long(8192))
+    assert "A `contextLength` of 8,192 needs 4.3 GB" in short
+    assert f"Lower it to {tokens:,}, halve the cache" in short
+    assert findings(long(tokens)) == findings(long(8192, kv_dtype="fp8")) == []
+    whole = replace(CHAT, memory_share=0)
+    assert findings(long(32768, whole)) == []
+    assert "add GPUs" in findings(long(32768, whole, kv_fraction=0.3))[0]
+
+
+def test_a_context_has_to_fit_the_model(findings):
+    models = {SMALL: model(SMALL, 2, max_position_embeddings=2048)}
+    (beyond,) = findings(long(4096, CODE), models=models)
+    assert "a/small takes at most 2,048 tokens" in beyond
+    assert findings(long(4096, CODE, stretched=True), models=models) == []
+
+
+OLD = replace(CODE, image="nvcr.io/nvidia/tensorrt-llm/release:1.3.0rc13")
+TRUSTING = replace(OLD, trusts_code=True)
+OWN_CONFIG = {"model_type": "nemotron_h", "auto_map": {"AutoConfig": "configuration.Config"}}
+OWN_TOKENIZER = {"auto_map": {"AutoTokenizer": ["tokenization.Tokenizer", None]}}
+
+
+@pytest.mark.parametrize(
+    ("needs", "tokenizer_file", "config", "tokenizer", "says"),
+    [
+        (OLD, "", {}, {}, "a/small has no tokenizer"),
+        (replace(OLD, own_tokenizer=True), "", {}, {}, None),
+        (OLD, "tokenizer.json", OWN_CONFIG, {}, "a/small needs its own code"),
+        (OLD, "tokenizer.json", OWN_CONFIG | {"model_type": "deepseek_v3"}, {}, None),
+        (TRUSTING, "tokenizer.json", OWN_CONFIG, OWN_TOKENIZER, None),
+        (OLD, "tiktoken.model", {}, OWN_TOKENIZER, "The tokenizer of a/small needs"),
+        (
+            TRUSTING,
+            "vocab.txt",
+            {"auto_map": {"AutoConfig": "b/c--d.E"}},
+            {},
+            "a/small loads d.E from b/c",
+        ),
+        (TRUSTING, "vocab.txt", {}, {"auto_map": ["b/c--t.T", None]}, "a/small loads t.T from b/c"),
+        (TRUSTING, "vocab.txt", {"auto_map": {"AutoConfig": "a/small--d.E"}}, {}, None),
+        (replace(OLD, wants_json=True), "vocab.txt", {}, {}, "warning: a/small will ignore"),
+    ],
+)
+def test_what_a_model_could_not_load_offline_is_named(
+    findings, needs, tokenizer_file, config, tokenizer, says
+):
+    files = {"config.json": 1, "model.safetensors": GB, tokenizer_file: 1}
+    checkpoint = Checkpoint(SMALL.model, files, CONFIG | config, {}, tokenizer)
+    found = findings(needs, models={SMALL: Model(checkpoint, GB)})
+    assert [each.startswith(says) for each in found] == [True] * bool(says)

@@ -94,6 +94,36 @@ def test_a_cache_that_cannot_be_sized_is_unknown(config):
     assert "  KV cache: unknown" in sizing.describe(QWEN3_30B, [found])
 
 
+def test_missing_keys_have_the_defaults_that_transformers_gives_them():
+    """Gemma 3's config states only what differs from its class."""
+    text = {"model_type": "gemma3_text", "hidden_size": 2560, "num_hidden_layers": 34}
+    config = {"architectures": ["Gemma3ForConditionalGeneration"], "text_config": text}
+    gemma = replace(QWEN3_30B, config=config)
+    assert fit.kv_bytes_per_token(gemma, 1) == 34 * 2 * 4 * 256 * 2
+    assert (gemma.context, fit.heads_divide(gemma, 3)) == (131072, False)
+    llava = replace(QWEN3_30B, config={"model_type": "llava_next", "text_config": {"a": 1}})
+    assert llava.number("num_attention_heads") == 32
+
+
+@pytest.mark.parametrize(("kind", "context"), [("linear", 81920), ("yarn", 40960)])
+def test_the_context_is_scaled_as_the_engine_scales_it(kind, context):
+    assert having(QWEN3_30B, rope_scaling={"rope_type": kind, "factor": 2.0}).context == context
+
+
+def test_a_dtype_or_quantisation_counts_at_either_level():
+    def vision(top, **text):
+        decoder = {k: v for k, v in QWEN3_30B.config.items() if k != "torch_dtype"} | text
+        config = {"architectures": ["Qwen3VLForConditionalGeneration"], "text_config": decoder}
+        return Checkpoint("a/b", {"config.json": 1, "model.safetensors": 90 * GB}, config | top, {})
+
+    nested = answer(vision({}, dtype="bfloat16"), "h100")
+    assert "a quantised copy: in FP8 it would take about 51.3 GB." in nested["suggestions"]
+    gptq = {"quant_method": "gptq", "bits": 4}
+    packed = answer(vision({"dtype": "bfloat16"}, quantization_config=gptq), "h100")
+    assert "quantised as gptq" in packed["warnings"][0]
+    assert "FP8" not in str(packed["suggestions"])
+
+
 def test_a_gpu_of_no_usual_size_is_unknown_until_its_memory_is_given():
     assert [answer(QWEN3_30B, "a100", gibibytes=n)["fits"] for n in (0, 40, 80)] == [
         *(None, False, True)

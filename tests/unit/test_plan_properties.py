@@ -50,7 +50,7 @@ def accept(**changes):
 
 def plan(accepted):
     (replica,) = layout.plan(accepted).replicas
-    return server.server_of(replica.placed, None, is_open=False)
+    return server.server_of(replica, None, is_open=False)
 
 
 @seeded

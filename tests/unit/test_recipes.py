@@ -8,7 +8,8 @@ import yaml
 
 from trtllm_deploy.cli import main, project
 from trtllm_deploy.cli.arguments import STACKS
-from trtllm_deploy.node.protocol import digest
+from trtllm_deploy.node.protocol import digest, versions
+from trtllm_deploy.plan import layout
 from trtllm_deploy.settings import SettingsError, catalog, load, recipe
 
 SHIPPED = catalog.suitable(catalog.catalog(), None, None)
@@ -129,8 +130,86 @@ def test_each_entry_of_models_has_its_own_recipe_below_the_users_shared_keys():
     chat, house = settings(
         OURS, models=models, image="top/image:1", env={"A": "top"}
     ).entries.values()
-    assert chat.image == house.image == "top/image:1"
+    assert (chat.image[-10:], house.image) == (":1.3.0rc13", "our/image:1")
     assert house.env == {"A": "top", "B": "recipe"}
+
+
+def replicas(entry, **stack):
+    """The hosts and ranks of each replica of one entry."""
+    plan = layout.plan(settings(models=[{"name": "m", **entry}], **stack))
+    assert plan.found.errors == []
+    return [("".join(each.hosts), each.entry.serve.ranks) for each in plan.replicas]
+
+
+FOUR, EIGHT = {"hosts": [*"abcd"]}, {"gpu": "h100", "gpusPerHost": 8}
+PAIR, TWO = "qwen3-235b-a22b-nvfp4", "llama-3.3-70b-fp8"
+
+
+@pytest.mark.parametrize(
+    ("entry", "stack", "placed"),
+    [
+        ({"recipe": QWEN}, FOUR, [("a", 1)]),
+        ({"recipe": QWEN, "replicas": 3}, FOUR, [("a", 1), ("b", 1), ("c", 1)]),
+        ({"recipe": PAIR}, FOUR, [("ab", 2)]),
+        ({"recipe": PAIR, "replicas": 2}, FOUR, [("ab", 2), ("cd", 2)]),
+        ({"recipe": QWEN}, EIGHT, [("a", 1)]),
+        ({"recipe": TWO, "replicas": 3}, EIGHT, [("a", 2)] * 3),
+        ({"model": "a/b", "image": "c:1", "task": "embed"}, FOUR, [("a", 1)]),
+        # The entry says otherwise.
+        ({"recipe": QWEN, "hosts": ["c", "d"]}, FOUR, [("cd", 2)]),
+        ({"recipe": QWEN, "serve": {"tensorParallel": 2}}, FOUR, [("ab", 2)]),
+        ({"recipe": PAIR, "hosts": [*"abcd"]}, FOUR, [("abcd", 4)]),
+        ({"recipe": QWEN, "gpus": [2, 3]}, EIGHT, [("a", 2)]),
+        ({"recipe": TWO, "serve": {"tensorParallel": 1}}, EIGHT, [("a", 1)]),
+    ],
+)
+def test_an_entry_takes_the_gpus_that_its_recipe_was_written_for(entry, stack, placed):
+    assert replicas(entry, **stack) == placed
+
+
+@pytest.mark.parametrize(
+    ("entry", "stack"),
+    [
+        ({"recipe": PAIR}, {}),
+        ({"recipe": PAIR, "hosts": ["b"]}, FOUR),
+        ({"recipe": PAIR, "replicas": 4}, FOUR),
+        ({"recipe": TWO, "gpus": [0]}, EIGHT),
+        ({"recipe": "gpt-oss-120b"}, {"gpu": "h100"}),
+    ],
+)
+def test_too_few_gpus_are_blamed_on_the_recipe(entry, stack):
+    says = r"1 problem.*\n  - models\[0\].recipe: \S+ is written for 2 GPUs, and .* have 1"
+    with pytest.raises(SettingsError, match=says):
+        replicas(entry, **stack)
+
+
+def test_a_mistake_of_the_users_own_is_not_put_down_to_the_recipe():
+    with pytest.raises(SettingsError) as caught:
+        settings(recipe=EAGLE, serve={"maxBatchSize": 0}, stallSeconds="soon")
+    assert "recipe" not in str(caught.value)
+
+
+def test_an_image_that_is_too_old_for_a_recipe_is_warned_of():
+    old = "nvcr.io/nvidia/tensorrt-llm/release:1.3.0rc13"
+    (warning,) = loaded(recipe="qwen3.6-35b-a3b-nvfp4", image=old).warnings
+    assert warning.startswith("image: the recipe qwen3.6-35b-a3b-nvfp4")
+    assert "from 1.3.0rc26 on" in warning
+
+
+@pytest.mark.parametrize("own", [{"contextLength": "8k"}, {"serve": {"maxSeqLen": 8192}}])
+def test_the_users_context_replaces_the_recipes(own):
+    (entry,) = settings(recipe="qwen3-coder-30b", **own).entries.values()
+    assert entry.capabilities.prompt_length == entry.capabilities.context_length == 8192
+
+
+def test_a_recipe_for_agents_has_tools_and_a_long_context():
+    for name, gpu, each in SHIPPED:
+        if each.context_length:
+            hardware = {"hosts": [*"ab"][: each.gpus]} if gpu == "gb10" else {"gpusPerHost": 4}
+            (entry,) = settings(recipe=name, gpu=gpu, **hardware).entries.values()
+            assert entry.capabilities.tools, name
+            assert entry.capabilities.prompt_length >= 131072, name
+            assert not versions.before(versions.image_version(entry.image), each.first_image), name
 
 
 def test_a_share_of_a_gpu_displaces_the_recipes_fraction():
@@ -154,12 +233,12 @@ def test_the_moe_backend_of_nvidias_b200_guides_is_warned_of_elsewhere(gpu, warn
         ({"recipe": [QWEN]}, "", "recipe: there is no recipe"),
         ({"models": [{"name": "a", "recipe": "x"}]}, "", "models[0].recipe: there is no"),
         ({"recipe": QWEN, "models": [{"name": "a", "recipe": QWEN}]}, "", "recipe: "),
-        ({"recipe": "qwen3-235b-a22b-nvfp4"}, "", "for 1 GPU(s)"),
+        ({"recipe": "qwen3-235b-a22b-nvfp4"}, "", "nvfp4 is written for 2 GPUs"),
         ({"recipe": QWEN, "serve": "fast"}, "", "serve: write a block"),
         ({"recipe": "a"}, "a: [", "recipes.yaml is not valid YAML"),
         ({"recipe": "a"}, "a: " + "{b: " * 600, "recipes.yaml is not valid YAML"),
         ({"recipe": "a"}, "a: {model: b/c, hosts: [d]}", "a.any.hosts: Extra inputs"),
-        ({"recipe": "a"}, "a: {model: b/c, image: d:1, serve: {maxBatchSize: 0}}", "by a recipe"),
+        ({"recipe": "a"}, "a: {model: b/c, image: d:1, serve: {maxBatchSize: 0}}", "a sets it"),
     ],
     ids=lambda value: str(value)[:30],
 )  # fmt: skip
@@ -190,13 +269,15 @@ def names(listing):
 
 def test_the_list_is_for_the_named_gpu_or_the_stacks(command, monkeypatch):
     one = names(command("recipes", "--gpu", "H100", "--gpus", "1", "--json"))
-    assert one == {"qwen3-30b-a3b", QWEN, "tinyllama-1.1b"}
+    assert {"qwen3-coder-30b", QWEN, "tinyllama-1.1b"} < one
+    assert len(one) >= 8
+    assert "llama-3.3-70b-fp8" not in one
     stack = {"trtllm:gpu": {"value": "gb10"}, "trtllm:hosts": {"objectValue": ["a"]}}
     monkeypatch.setattr(project, "pulumi", lambda *_, **__: json.dumps(stack))
     single = names(command("recipes", "--stack", "spark", "--json"))
     stack["trtllm:hosts"]["objectValue"].append("b")
     pair = names(command("recipes", "--stack", "spark", "--json"))
-    assert pair - single == {"qwen3-235b-a22b-nvfp4", "qwen3-235b-a22b-nvfp4-eagle3"}
+    assert pair - single > {"qwen3-235b-a22b-nvfp4", "qwen3-235b-a22b-nvfp4-eagle3"}
     assert "tinyllama-1.1b" not in pair
 
 

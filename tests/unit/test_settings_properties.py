@@ -50,11 +50,11 @@ def test_quoting_an_option_changes_nothing(values):
 def test_text_arrives_unchanged(text):
     blocks = {
         "env": {"V": text},
-        "options": {"tokenizer": text},
+        "options": {"tokenizer_revision": text},
         "serve": {"flags": {"chat_template": text + "."}},
     }
     loaded = load(BASE | {key: json.dumps(block) for key, block in blocks.items()}, []).settings
-    assert loaded.env["V"] == loaded.options["tokenizer"] == text
+    assert loaded.env["V"] == loaded.options["tokenizer_revision"] == text
     assert loaded.serve.arguments() == ["--chat_template", text + "."]
 
 

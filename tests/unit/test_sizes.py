@@ -49,8 +49,11 @@ def many(count, value="v"):
         ({"options": {"a": [[]] * 100_000}}, "options: holds more"),
         ({"options": {"a": 10**400}}, "options.a: is too large a number"),
         ({"mounts": ["/a:/b"] * 100_000}, "mounts: holds more"),
-        ({"mounts": ["/a:/" + "b" * 5000]}, r"mounts\[0\]: is 5,004 bytes"),
-        ({"model": "m" * 5000}, "model: is 5,000 bytes"),
+        ({"mounts": ["/a:/" + "b" * 5000]}, r"mounts\[0\].target: is 5,001 bytes"),
+        ({"model": "m" * 5000}, "model: is 5,000 bytes long; shorten it to 512"),
+        ({"model": "m" * 70_000}, "model: is 70,000 bytes long; check what was pasted"),
+        ({"registryUsername": "u" * 5000}, "registryUsername: .* shorten it to 4,096"),
+        ({"serve": {"port": 10**30}}, "serve.port: is too large a number; check"),
         ({"stallSeconds": "9" * 400}, "stallSeconds: "),
         (many(300), "config: has 303 keys"),
     ],
@@ -60,6 +63,13 @@ def test_a_stack_past_a_limit_is_refused(changes, text):
     with pytest.raises(SettingsError, match=f"- {text}") as refused:
         read(changes)
     assert len(str(refused.value)) < 300
+
+
+@pytest.mark.parametrize("key", ["name", "aliases"])
+def test_a_long_name_is_told_its_own_limit(key):
+    entry = {"name": "a", "model": "org/model", key: "n" * 5000}
+    with pytest.raises(SettingsError, match=rf"1 problem.*\n.*{key}\S*: use up to 100 of"):
+        read({"model": "", "models": [entry]})
 
 
 def test_a_long_secret_is_refused_and_not_shown():

@@ -89,6 +89,7 @@ def _context(args: Namespace) -> Context:
 
 def _as_json(name: str, gpu: str, recipe: catalog.Recipe) -> dict[str, Any]:
     about = {"source": recipe.source, "note": recipe.note, "runOnHardware": recipe.run_on_hardware}
+    about["firstImage"] = recipe.first_image or None
     return {"name": name, "gpu": gpu, "gpus": recipe.gpus, **about, "settings": recipe.settings}
 
 
@@ -117,7 +118,8 @@ def _show(name: str, context: Context, *, as_json: bool) -> None:
         return
     for gpu, recipe in variants.items():
         source = recipe.source and f"Source: {recipe.source}"
-        about = (f"{name}, for {recipe.gpus} x {gpu}. {recipe.tested}", source, recipe.note)
+        first = recipe.first_image and f"Needs the image {recipe.first_image} or later."
+        about = (f"{name}, for {recipe.gpus} x {gpu}. {recipe.tested}", source, first, recipe.note)
         print(*(f"# {line}" for part in about for line in part.splitlines()), sep="\n")
         keys = {f"{project.NAMESPACE}:{key}": value for key, value in recipe.settings.items()}
         print(yaml.safe_dump(keys, sort_keys=False))

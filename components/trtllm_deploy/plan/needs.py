@@ -4,7 +4,8 @@ from collections.abc import Mapping
 
 from ..node import protocol
 from ..settings import ModelEntry
-from ..settings.engine_checks import backend, block
+from ..settings.engine_checks import backend
+from ..settings.values import block
 from . import server
 from .placement import Placed
 
@@ -47,7 +48,7 @@ def needs(placed: Placed, host: str, private_image: bool) -> protocol.Needs:
         memory_share=entry.memory_share,
         tensor_parallel=server.head_split(entry),
         custom_loader=not (is_stock and _LOADERS.isdisjoint([*options, *serve.flags])),
-        cache_tokens=server.own_cache_tokens(options),
+        cache_tokens=server.own_cache_tokens(entry),
         context=_context(entry),
         own_tokenizer=server.has_own_tokenizer(entry),
         trusts_code=bool(serve.trust_remote_code or options.get("trust_remote_code")),

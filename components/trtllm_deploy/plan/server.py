@@ -11,9 +11,9 @@ from ..node.protocol import paths
 from ..node.protocol.capabilities import JSON_OUTPUT
 from ..node.protocol.paths import Inside
 from ..settings import ModelEntry, Serve, prompts
-from ..settings.engine_checks import backend, block
+from ..settings.engine_checks import backend
 from ..settings.upstream import DRAFT_KEYS
-from ..settings.values import GUIDED
+from ..settings.values import GUIDED, block
 from .placement import Placed
 
 AUTOTUNER_CACHE = "TLLM_AUTOTUNER_CACHE_PATH"
@@ -97,14 +97,15 @@ def cache_size(
         serve.pipeline_parallel,
         attention_dp=bool(options.get("enable_attention_dp")),
         kv_dtype=kv_dtype(placed.entry),
-        cache_tokens=own_cache_tokens(options),
+        cache_tokens=own_cache_tokens(placed.entry),
     )
 
 
-def own_cache_tokens(options: Mapping[str, Any]) -> int:
+def own_cache_tokens(entry: ModelEntry) -> int:
     """The user's own limit on the KV cache, or 0."""
-    tokens = block(options, "kv_cache_config").get("max_tokens")
-    return tokens if isinstance(tokens, int) else 0
+    if entry.task == "embed":  # it has none, so a cache that cannot be sized is no obstacle
+        return 1
+    return prompts.cache_limit(entry.options)[0]
 
 
 def kv_dtype(entry: ModelEntry) -> str:
@@ -116,7 +117,9 @@ def server_of(placed: Placed, cache_tokens: int | None, *, is_open: bool) -> pro
     """`cache_tokens` is how much KV cache fits in the model's `gpuMemory`, if it has one."""
     entry, nodes = placed.entry, len(placed.hosts)
     serve, options = entry.serve, engine_options(entry)
+    capabilities = entry.capabilities
     if cache_tokens and entry.task == "generate":
+        capabilities = capabilities.lowered(cache_tokens, "gpuMemory")
         # The engine takes the smaller of max_tokens and a fraction of the memory that is free as
         # it starts. With a high fraction, the cache is the same whichever model starts first.
         cache = dict(block(options, "kv_cache_config"))
@@ -139,7 +142,7 @@ def server_of(placed: Placed, cache_tokens: int | None, *, is_open: bool) -> pro
         command,
         text,
         env,
-        entry.capabilities,
+        capabilities,
         step_tokens=prompts.batch_limit(serve, options)[0],
         working_gpus=head_split(entry),
     )

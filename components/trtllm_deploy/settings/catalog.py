@@ -23,9 +23,12 @@ class Recipe(Model):
     source: Text = ""
     note: Text = ""
     run_on_hardware: bool = False
+    first_image: Text = ""  # the oldest version that is known to have all that it needs
     image: Text | None = None
     model: Text
     revision: Text | None = None
+    task: Text | None = None
+    context_length: int | Text | None = None
     speculative: dict[str, Any] | None = None
     serve: dict[str, Any] | None = None
     options: dict[str, Any] | None = None
@@ -33,7 +36,8 @@ class Recipe(Model):
 
     @property
     def settings(self) -> dict[str, Any]:
-        return self.model_dump(exclude={"source", "note", "run_on_hardware"}, exclude_unset=True)
+        about = {"source", "note", "run_on_hardware", "first_image"}
+        return self.model_dump(exclude=about, exclude_unset=True, by_alias=True)
 
     @property
     def gpus(self) -> int:

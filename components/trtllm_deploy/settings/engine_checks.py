@@ -6,7 +6,8 @@ from typing import Any
 from . import upstream
 from .entries import Eagle3
 from .fields import Findings, suggest
-from .serve import OWNED, Serve
+from .serve import OFF, OWNED, Serve
+from .values import block
 
 _RETIRED = {
     "pytorch_backend_config": "move its keys up, directly under options",
@@ -22,11 +23,6 @@ _RETIRED = {
     "ep_size": "use serve.expertParallel",
 }
 _DRAFT_KEYS = ("decoding_type", "max_draft_len", *upstream.DRAFT_KEYS)
-
-
-def block(options: Mapping[str, Any], name: str) -> Mapping[str, Any]:
-    value = options.get(name)
-    return value if isinstance(value, Mapping) else {}
 
 
 def backend(serve: Serve, options: Mapping[str, Any]) -> str:
@@ -97,7 +93,7 @@ def _names_used(
         ("options.reasoning_parser", options.get("reasoning_parser"), "reasoning_parsers"),
         ("options.speculative_config.decoding_type", draft.get("decoding_type"), "decoding_types"),
     ):
-        if choice is not None:
+        if choice not in (None, OFF):
             yield key, str(choice), names[kind]
 
 

@@ -195,7 +195,7 @@ class ModelEntry(Model):
         harmony = families.is_harmony(self.model) and self.env.get("DISABLE_HARMONY_ADAPTER") != "1"
         reasoning = serve.reasoning_parser or options.get("reasoning_parser")
         version = versions.image_version(self.image or "")
-        return Capabilities(
+        found = Capabilities(
             task=self.task,
             context_length=sequence[0] if sequence else 0,
             prompt_length=prompt[0],
@@ -205,6 +205,7 @@ class ModelEntry(Model):
             messages_api=versions.since(version, upstream.FIRST_MESSAGES_API),
             stretched=self.env.get(prompts.LONG_CONTEXT, "").lower() in ("1", "true", "yes", "y"),
         )
+        return found.lowered(*prompts.cache_limit(options))
 
     @property
     def memory_share(self) -> int:

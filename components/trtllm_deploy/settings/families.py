@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..node.protocol import versions
+from ..node.protocol.support import LATER
 from .serve import Serve
 
 FIRST_IMAGE = "1.2.0"  # earlier ones lack --tool_parser, and most reasoning parsers
@@ -44,10 +45,10 @@ FAMILIES = (
     Family(r"qwen3-", "qwen3", "qwen3"),
     Family(r"kimi-k2-instruct", "kimi_k2"),
     Family(r"kimi-k2-thinking", "kimi_k2", "qwen3"),
-    Family(r"glm-4\.[56](?!v)", "glm4", "qwen3", "1.3.0rc26"),
-    Family(r"glm-(4\.7|5)", "glm47", "nano-v3", "1.3.0rc26"),
-    Family(r"minimax-m2", "minimax_m2", "deepseek-r1", "1.3.0rc26"),
-    Family(r"gemma-4-.*-it\b", "gemma4", "gemma4", "1.3.0rc26"),
+    Family(r"glm-4\.[56](?!v)", "glm4", "qwen3", LATER),
+    Family(r"glm-(4\.7|5)", "glm47", "nano-v3", LATER),
+    Family(r"minimax-m2", "minimax_m2", "deepseek-r1", LATER),
+    Family(r"gemma-4-.*-(it|nvfp4)\b", "gemma4", "gemma4", LATER),
 )
 
 

@@ -17,6 +17,7 @@ from .spelling import trim as trim
 
 TWICE = " (twice)"
 SALVAGE = "salvage"
+LONGEST_NAME = 512  # in bytes, of an image or a hub model, even as an address with a digest
 _HUB_URL = re.compile(r"(?:https?://)?(?:www\.)?(?:huggingface\.co|hf\.co)/([^?#]*).*", re.I)
 _IMAGE = re.compile(
     r"(?:[A-Za-z0-9][A-Za-z0-9.-]*(?::\d+)?/)?[a-z0-9][a-z0-9._-]*(?:/[a-z0-9][a-z0-9._-]*)*"
@@ -71,6 +72,7 @@ def matching(pattern: str, remedy: str) -> AfterValidator:
 def absolute_path(text: str) -> str:
     if not text.startswith("/") or ":" in text or not text.isprintable():
         raise ValueError("write an absolute path, with no ~, colon or control character")
+    check_text(text)
     path = posixpath.normpath("/" + text.lstrip("/"))
     if path == "/":
         raise ValueError("name a folder below /")
@@ -79,9 +81,9 @@ def absolute_path(text: str) -> str:
 
 def model_reference(text: str) -> str:
     """A hub id, also from a pasted address, or an absolute folder."""
-    check_text(text := trim(text))
-    if text.startswith("/"):
+    if (text := trim(text)).startswith("/"):
         return absolute_path(text)
+    check_text(text, LONGEST_NAME)
     if url := _HUB_URL.fullmatch(text):
         text = re.sub(r"/(tree|blob|resolve)/main(/.*)?$", "", url[1])
         if re.search(r"/(tree|blob|resolve|commit)/", text):
@@ -94,7 +96,7 @@ def model_reference(text: str) -> str:
 
 def image_reference(text: str) -> str:
     """An image reference that is pinned by a tag other than `latest`, or by a digest."""
-    check_text(text)
+    check_text(text, LONGEST_NAME)
     found = _IMAGE.fullmatch(re.sub(r"^(https?|docker)://", "", trim(text)))
     if not found:
         raise ValueError("write an image as registry/name:tag")
@@ -192,7 +194,11 @@ class Model(pydantic.BaseModel):
     @classmethod
     def _salvage(cls, value: object, check: Callable[[Any], Any], info: ValidationInfo) -> object:
         try:
-            return check(value)
+            valid = check(value)
+            for text in valid if isinstance(valid, list) else [valid]:
+                if isinstance(text, str):
+                    check_text(text)
+            return valid
         except ValueError:
             name = str(info.field_name)
             if info.context == SALVAGE and name in cls._blanks:

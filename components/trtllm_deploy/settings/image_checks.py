@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from ..node.protocol import support
 from . import families
-from .engine_checks import block
 from .entries import ModelEntry
 from .fields import Findings, image_tag
 from .gpus import gpu_named
 from .ring_checks import check_ring_image
+from .values import block
 
 _KERNELS = ("moe_config", "nvfp4_gemm_config")
 _SPARK_PAIR_TAGS = ("1.2.0rc6", "1.3.0rc5", "1.3.0rc12", "1.3.0rc13")  # in NVIDIA's playbooks

@@ -10,10 +10,10 @@ import pydantic
 from pydantic.alias_generators import to_camel
 
 from ..node.protocol.errors import Failure
-from . import recipe, sizes, upstream
+from . import recipe, recipe_gpus, sizes, upstream
 from .cross_checks import check_settings
 from .entries import ModelEntry
-from .fields import SALVAGE, TWICE, Model, fold, nearest, trim
+from .fields import SALVAGE, TWICE, Findings, Model, fold, nearest, trim
 from .models import Settings
 from .monitoring_options import check_webhooks
 from .secrets import SECRETS, clean_secret, secret_key
@@ -38,6 +38,7 @@ _REFUSED_THEN_MISSING = (
     (r"hosts\[\d+\]\.fabric", "hosts: no fabric"),
     (r"models\b", "model: is required"),
     (r"models\b", "image: is required"),
+    (r"model:|models\[\d+\]\.(name|aliases)", r"keys\[\d+\]\.models"),
 )
 _MOST_EXPLAINED = 100  # Finding the nearest name for each unknown key takes time.
 _BLOCK = "write a block of `key: value` lines, indented below it"
@@ -83,7 +84,7 @@ def load(config: Mapping[str, str], secret_keys: Collection[str], recipes: str =
             f"set it without --secret. The secrets are {', '.join(SECRETS)}"
         )
     try:
-        data, recipes_used = recipe.expand(data, recipes)
+        data, used = recipe.expand(data, recipes)
     except ValueError as unknown:  # All that the recipe was to set would be reported as missing.
         refuse(problems + str(unknown).splitlines())
     try:
@@ -93,7 +94,9 @@ def load(config: Mapping[str, str], secret_keys: Collection[str], recipes: str =
             if fold(str(error["loc"][0])) not in hidden:
                 problems += _explain(error)
         settings = Settings.model_validate(data, context=SALVAGE)
-    found = check_settings(settings, secrets)
+    settings, too_few = recipe_gpus.assign(settings, used)
+    found = Findings(too_few) + recipe.check_images(settings.entries, used)
+    found += check_settings(settings, secrets)
     found += check_webhooks(settings.monitoring, secrets)
     # What was refused above would be reported again here, as missing.
     again = tuple(
@@ -101,16 +104,18 @@ def load(config: Mapping[str, str], secret_keys: Collection[str], recipes: str =
         for refused, missing in _REFUSED_THEN_MISSING
         if any(re.match(refused, problem) for problem in problems)
     )
-    problems += [error for error in found.errors if not error.startswith(again)]
-    if problems and recipes_used:
-        problems[-1] += "\nA key that is not in the stack file was set by a recipe. Yours wins."
-    refuse(problems)
+    problems += [error for error in found.errors if not any(re.match(m, error) for m in again)]
+    refuse([recipe.attributed(problem, used) for problem in problems])
     remarks = [
+        f"`trtllm-deploy recipes {each.name}` shows what {prefix}recipe sets. {each.recipe.tested}"
+        for prefix, each in used.items()
+    ]
+    remarks += [
         f"{entry.name}: {note}" if entry.name else note
         for entry in settings.written.values()
         for note in notes(entry)
     ]
-    return Loaded(settings, secrets, found.warnings, recipes_used + remarks)
+    return Loaded(settings, secrets, found.warnings, remarks)
 
 
 def validated(model: type[Block], arguments: Mapping[str, Any]) -> Block:

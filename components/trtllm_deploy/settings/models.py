@@ -36,8 +36,7 @@ from .monitoring_options import MonitoringOptions, switch_or_block
 from .serve import Serve
 from .values import Env, Options
 
-PER_MODEL = ("model", "revision", "speculative", "serve", "options")
-OWN_KEYS = (*PER_MODEL, "task", "context_length")
+OWN_KEYS = ("model", "revision", "speculative", "task", "context_length", "serve", "options")
 
 
 def _check_name(name: str) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .serve import Serve
+from .values import block
 
 BATCH_TOKENS = 8192  # the engine's default max_num_tokens
 LONG_CONTEXT = "TLLM_ALLOW_LONG_MAX_MODEL_LEN"
@@ -22,6 +23,12 @@ def sequence_limit(serve: Serve, options: Mapping[str, Any]) -> Limit | None:
     if isinstance(tokens := options.get("max_seq_len"), int):
         return tokens, "options.max_seq_len"
     return (serve.max_seq_len, "serve.maxSeqLen") if serve.max_seq_len else None
+
+
+def cache_limit(options: Mapping[str, Any]) -> Limit:
+    """The user's own limit on the KV cache, or 0. The engine takes no longer sequence."""
+    tokens = block(options, "kv_cache_config").get("max_tokens")
+    return tokens if isinstance(tokens, int) else 0, "options.kv_cache_config.max_tokens"
 
 
 def is_chunked(serve: Serve, options: Mapping[str, Any]) -> bool:

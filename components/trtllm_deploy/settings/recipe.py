@@ -3,10 +3,13 @@
 import copy
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
+from ..node.protocol import versions
 from . import catalog
-from .fields import fold, trim
+from .entries import ModelEntry
+from .fields import Findings, fold, trim
 from .serve import NAMES
 from .values import GUIDED
 
@@ -20,13 +23,14 @@ _DRAFT = "options.speculative_config"
 # Each group lists the places where one thing can be set. If the user sets one, the recipe's go.
 _SAME = [
     *((f"serve.{field}", f"options.{names[-1]}") for field, names in NAMES.items()),
+    ("contextLength", "serve.maxSeqLen", "options.max_seq_len"),
     ("serve.kvCacheFraction", "options.kv_cache_config.free_gpu_memory_fraction"),
     ("serve.flags.kv_cache_dtype", "options.kv_cache_config.dtype"),
     ("options.cuda_graph_config.batch_sizes", "options.cuda_graph_config.max_batch_size"),
 ]
 # If the user sets this key, these parts of the recipe no longer fit, and are dropped.
 _OUTDATES = {
-    "model": ("revision",),
+    "model": ("revision", "contextLength"),
     "gpuMemory": ("serve.kvCacheFraction",),
     "speculative.model": ("speculative.revision",),
     f"{_DRAFT}.speculative_model": (f"{_DRAFT}.speculative_model_dir",),
@@ -40,41 +44,80 @@ _DRAFT_KEYS = {
 }
 
 
-def expand(config: Mapping[str, Any], project: str) -> tuple[dict[str, Any], list[str]]:
-    """Fills in each `recipe` of a stack, and returns the result with a note on each.
+@dataclass(frozen=True)
+class Used:
+    """A recipe that a stack names."""
+
+    name: str
+    recipe: catalog.Recipe
+    own: frozenset[str]  # the keys that the user set beside it, as `fold` spells them
+
+    @property
+    def resized(self) -> bool:
+        return any(
+            fold(key) in self.own for key in ("serve.tensorParallel", "serve.pipelineParallel")
+        )
+
+    def has_set(self, key: str) -> bool:
+        return fold(key) not in self.own and _get(self.recipe.settings, key) is not None
+
+
+def expand(config: Mapping[str, Any], project: str) -> tuple[dict[str, Any], dict[str, Used]]:
+    """Fills in each `recipe` of a stack. Also returns them, by a prefix such as "models[0].".
 
     `project` is the text of the project's own recipes. Raises a ValueError that has a
     "key: remedy" line for each recipe that cannot be had.
     """
-    gpu, notes, problems = _get(config, "gpu"), [], []
+    gpu, used, problems = _get(config, "gpu"), {}, []
 
-    def filled(block: Any, key: str, shared: Mapping[str, Any]) -> Any:
-        """`shared` has the user's top-level keys that reach an entry of `models`."""
+    def filled(block: Any, prefix: str, env: object = None) -> Any:
+        """`env` is the user's top-level one, which reaches an entry of `models`."""
         if not isinstance(block, Mapping) or (name := _get(block, "recipe")) is None:
             return block
         try:
             recipe = catalog.choose(catalog.catalog(project), str(name), gpu and str(gpu))
         except ValueError as error:
-            problems.append(f"{key}: {error}")
+            problems.append(f"{prefix}recipe: {error}")
             return block
-        notes.append(f"`trtllm-deploy recipes {name}` shows what {key} sets. {recipe.tested}")
-        settings, env = recipe.settings, _get(shared, "env")
-        if _get(shared, "image"):
-            settings.pop("image", None)
+        used[prefix] = Used(trim(str(name)).lower(), recipe, frozenset(dict(_paths(block))))
+        settings = recipe.settings
         for variable in env if isinstance(env, Mapping) else ():
             settings.get("env", {}).pop(trim(variable), None)
         return fill(block, settings)
 
     if isinstance(entries := _get(config, "models"), list):
-        entries = [filled(each, f"models[{n}].recipe", config) for n, each in enumerate(entries)]
+        env = _get(config, "env")
+        entries = [filled(each, f"models[{n}].", env) for n, each in enumerate(entries)]
         if _get(config, "recipe"):
             problems.append("recipe: with models, each entry has its own; move it into one")
         expanded = {key: entries if fold(key) == "models" else v for key, v in config.items()}
     else:
-        expanded = dict(filled(config, "recipe", {}))
+        expanded = dict(filled(config, ""))
     if problems:
         raise ValueError("\n".join(problems))
-    return expanded, notes
+    return expanded, used
+
+
+def attributed(problem: str, used: Mapping[str, Used]) -> str:
+    """Says so if a "key: remedy" line is about a key that the user never wrote."""
+    key = problem.partition(": ")[0]
+    for prefix, each in used.items():
+        if key.startswith(prefix) and each.has_set(key.removeprefix(prefix)):
+            return f"{problem} (the recipe {each.name} sets it; a key of your own wins)"
+    return problem
+
+
+def check_images(entries: Mapping[str, ModelEntry], used: Mapping[str, Used]) -> Findings:
+    """Warns where the user has put an older image under a recipe."""
+    found = Findings()
+    for prefix, each in used.items():
+        first, image = each.recipe.first_image, prefix in entries and entries[prefix].image
+        if first and image and versions.before(versions.image_version(image), first):
+            found.warnings.append(
+                f"{prefix}image: the recipe {each.name} is known to have what it needs from "
+                f"{first} on; remove the key to use the recipe's image"
+            )
+    return found
 
 
 def sets(config: Mapping[str, Any], project: str, setting: str) -> bool:

@@ -15,6 +15,14 @@ gpt-oss-20b:
       disable_overlap_scheduler: true
       cuda_graph_config: {enable_padding: true}
       kv_cache_config: {free_gpu_memory_fraction: 0.9}
+  h100:
+    source: https://github.com/NVIDIA/TensorRT-LLM/blob/main/docs/source/deployment-guide/deployment-guide-for-gpt-oss-on-trtllm.md
+    note: The smaller model on one GPU, without the source's batch limits, and with its whole context.
+    firstImage: 1.3.0rc3
+    image: nvcr.io/nvidia/tensorrt-llm/release:1.3.0rc13
+    model: openai/gpt-oss-20b
+    contextLength: 131072
+    options: {enable_chunked_prefill: true, cuda_graph_config: {enable_padding: true}}
 
 llama-3.1-8b-nvfp4:
   gb10: {<<: *spark, model: nvidia/Llama-3.1-8B-Instruct-FP4}
@@ -264,3 +272,180 @@ deepseek-r1-0528:
       cuda_graph_config: {enable_padding: true, max_batch_size: 128}
       kv_cache_config: {dtype: fp8}
       speculative_config: {decoding_type: MTP, num_nextn_predict_layers: 1}
+
+# For coding agents: parsers, a long context, chunked prefill, and block reuse where the model has it.
+# The context is our choice, within what the model and the memory allow. `firstImage` is the oldest
+# version for which we have evidence. After 1.3.0rc13 that is the date on which upstream merged what
+# the recipe needs, and an older image may do.
+
+qwen3-coder-30b:
+  h100: &coder
+    source: https://github.com/NVIDIA/TensorRT-LLM/blob/main/docs/source/deployment-guide/deployment-guide-for-qwen3-on-trtllm.md
+    note: The options of the source's Qwen3-30B-A3B, which has the same architecture.
+    firstImage: 1.2.1
+    image: *stable
+    model: Qwen/Qwen3-Coder-30B-A3B-Instruct-FP8
+    contextLength: 131072
+    serve: {kvCacheFraction: 0.8, toolParser: qwen3_coder}
+    options: &reusing
+      enable_chunked_prefill: true
+      cuda_graph_config: *padded
+      kv_cache_config: {enable_block_reuse: true}
+  gb10:
+    <<: *spark
+    note: >-
+      The options of the source's Llama example; it lists a model of this architecture. In BF16,
+      since the maker's FP8 has block scales, which a Spark's kernels lack.
+    firstImage: 1.3.0rc13
+    model: Qwen/Qwen3-Coder-30B-A3B-Instruct
+    contextLength: 131072
+    serve: {maxBatchSize: 64, kvCacheFraction: 0.9, toolParser: qwen3_coder}
+    options: {<<: *reusing, disable_overlap_scheduler: true}
+
+qwen3-30b-a3b-instruct-2507:
+  h100:
+    <<: *coder
+    model: Qwen/Qwen3-30B-A3B-Instruct-2507-FP8
+    serve: {kvCacheFraction: 0.8, toolParser: qwen3}
+
+qwen3-coder-next:
+  h100: &next
+    source: https://github.com/NVIDIA/TensorRT-LLM/blob/main/examples/configs/curated/qwen3-next.yaml
+    note: >-
+      The options for Qwen3-Next, which has the same architecture, on the GPUs that the weights need,
+      and without the TRTLLM MoE backend, which is for B200.
+    firstImage: 1.3.0rc26
+    image: &recent nvcr.io/nvidia/tensorrt-llm/release:1.3.0rc28
+    model: Qwen/Qwen3-Coder-Next-FP8
+    contextLength: 131072
+    serve: &next-serve
+      tensorParallel: 2
+      expertParallel: 2
+      maxBatchSize: 16
+      maxNumTokens: 4096
+      toolParser: qwen3_coder
+    options: &chunked {enable_chunked_prefill: true, cuda_graph_config: *padded}
+  gb10:
+    <<: *next
+    note: >-
+      As for two H100s, in BF16, and with the KV cache that leaves a Spark memory of its own. NVIDIA
+      has published no settings for this model on Sparks.
+    model: Qwen/Qwen3-Coder-Next
+    serve: {<<: *next-serve, kvCacheFraction: 0.6}
+
+qwen3.5-9b:
+  h100: &qwen35
+    source: &tested https://github.com/NVIDIA/TensorRT-LLM/blob/main/tests/integration/defs/perf/pytorch_model_config.py
+    note: >-
+      As NVIDIA's performance tests run it, with the batch size of its Qwen3-Next guide. The parsers
+      follow the chat template, which writes tool calls as Qwen3-Coder does and can turn thinking off.
+    firstImage: 1.3.0rc26
+    image: *recent
+    model: Qwen/Qwen3.5-9B
+    contextLength: 131072
+    serve: &qwen35-serve {maxBatchSize: 16, reasoningParser: nano-v3, toolParser: qwen3_coder}
+    options: *chunked
+
+qwen3.5-27b:
+  h100: {<<: *qwen35, model: Qwen/Qwen3.5-27B}
+
+qwen3.5-35b-a3b-fp8:
+  h100: {<<: *qwen35, model: Qwen/Qwen3.5-35B-A3B-FP8}
+
+qwen3.6-35b-a3b-nvfp4:
+  gb10:
+    <<: *qwen35
+    note: >-
+      As NVIDIA's performance tests run it, without their TRTLLM MoE backend, which is for B200. The
+      parsers and the batch size are those of qwen3.5-9b.
+    model: nvidia/Qwen3.6-35B-A3B-NVFP4
+    serve: {<<: *qwen35-serve, kvCacheFraction: 0.6, trustRemoteCode: true}
+    options: {<<: *chunked, kv_cache_config: {enable_block_reuse: false}}
+
+gemma-4-26b-a4b-nvfp4:
+  gb10: &gemma
+    source: *tested
+    note: >-
+      As NVIDIA's performance tests run it, with the batch size of its Gemma example. The engine has
+      no block reuse for Gemma 4, and is not known to run it on an H100.
+    firstImage: 1.3.0rc26
+    image: *recent
+    model: nvidia/Gemma-4-26B-A4B-NVFP4
+    contextLength: 131072
+    serve: {maxBatchSize: 16, kvCacheFraction: 0.6, reasoningParser: gemma4, toolParser: gemma4}
+    options:
+      <<: *chunked
+      attn_backend: FLASHINFER
+      kv_cache_config: {dtype: fp8, enable_block_reuse: false, enable_partial_reuse: false}
+
+gemma-4-31b-nvfp4:
+  gb10: {<<: *gemma, model: nvidia/Gemma-4-31B-IT-NVFP4}
+
+nemotron-3-nano-30b-fp8:
+  h100: &nano
+    source: &accuracy https://github.com/NVIDIA/TensorRT-LLM/blob/main/tests/integration/defs/accuracy/test_llm_api_pytorch.py
+    note: As the accuracy test of 1.3.0rc3 runs it, with the parsers of NVIDIA's example.
+    firstImage: 1.3.0rc3
+    image: nvcr.io/nvidia/tensorrt-llm/release:1.3.0rc13
+    model: nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-FP8
+    contextLength: 131072
+    serve: &nano-serve
+      maxBatchSize: 32
+      trustRemoteCode: true
+      reasoningParser: nano-v3
+      toolParser: qwen3_coder
+    options:
+      enable_chunked_prefill: true
+      kv_cache_config: {enable_block_reuse: false, mamba_ssm_cache_dtype: float32}
+  gb10: {<<: *nano, serve: {<<: *nano-serve, kvCacheFraction: 0.8}}
+
+glm-4.5-air:
+  h100:
+    source: *accuracy
+    note: >-
+      As the accuracy test of 1.3.0rc3 runs it, on four GPUs where that has two, because the weights
+      exceed two H100s, and with the engine's default tokens in a batch.
+    firstImage: 1.3.0rc26
+    image: *recent
+    model: zai-org/GLM-4.5-Air
+    contextLength: 131072
+    serve:
+      tensorParallel: 4
+      expertParallel: 4
+      maxBatchSize: 4
+      kvCacheFraction: 0.7
+      reasoningParser: qwen3
+      toolParser: glm4
+    options: {<<: *reusing, moe_config: {backend: CUTLASS}}
+
+minimax-m2.5-nvfp4:
+  gb10:
+    source: *accuracy
+    note: >-
+      As the accuracy test of 1.3.0rc3 runs MiniMax-M2, in NVFP4 on two GPUs where that has FP8 on four,
+      with the batch size of NVIDIA's playbook for a pair. NVIDIA has since stopped testing this model.
+    firstImage: 1.3.0rc26
+    image: *recent
+    model: nvidia/MiniMax-M2.5-NVFP4
+    contextLength: 131072
+    serve:
+      tensorParallel: 2
+      expertParallel: 2
+      maxBatchSize: 4
+      kvCacheFraction: 0.6
+      trustRemoteCode: true
+      reasoningParser: minimax_m2
+      toolParser: minimax_m2
+    options: {<<: *reusing, moe_config: {backend: CUTLASS}}
+
+# Embeddings.
+
+qwen3-embedding-0.6b:
+  h100: &embedding
+    source: https://github.com/NVIDIA/TensorRT-LLM/blob/main/docs/source/features/embeddings.md
+    firstImage: 1.3.0rc22
+    image: *recent
+    model: Qwen/Qwen3-Embedding-0.6B
+    task: embed
+    serve: {maxBatchSize: 32}
+  gb10: *embedding

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..node.protocol.versions import image_version
 from . import prompts
-from .engine_checks import block, check_engine
+from .engine_checks import check_engine
 from .entries import Eagle3, ModelEntry
 from .fields import Findings, suggest
 from .gpus import GPUS, gpu_named
@@ -15,6 +15,7 @@ from .image_checks import check_image
 from .precedence import serve_wins
 from .serve import Serve
 from .task_checks import check_task
+from .values import block
 
 _HEADS = {"qwen3-235b-a22b": 64, "gpt-oss-": 64, "llama-3.1-8b": 32, "qwen3-8b": 32}
 

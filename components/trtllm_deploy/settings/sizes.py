@@ -12,6 +12,7 @@ TOTAL_BYTES = 96 * 1024
 LARGEST_NUMBER = 2**64
 TOO_DEEP = f"is nested more than {DEPTH} levels deep; flatten it"
 
+_PASTED = "check what was pasted there"
 _FREE_FORM = ("env", "options", "flags")
 
 
@@ -54,13 +55,14 @@ def _sizes(value: object, path: str, depth: int, free_form: bool) -> Iterator[in
         for index, item in enumerate(value):
             yield from _sizes(item, f"{path}[{index}]", depth + 1, free_form)
     elif isinstance(value, int) and abs(value) > LARGEST_NUMBER:
-        raise ValueError(f"{where}is too large a number; give one that fits in 64 bits")
+        remedy = "give one that fits in 64 bits" if free_form else _PASTED
+        raise ValueError(f"{where}is too large a number; {remedy}")
     elif isinstance(value, str | int):
-        try:
-            check_text(str(value), FREE_TEXT_BYTES if free_form else TEXT_BYTES)
-        except ValueError as error:
-            raise ValueError(f"{where}{error}") from None
-        yield _bytes(str(value))
+        # Most settings have a lower limit of their own, which they name when they are validated.
+        if (size := _bytes(str(value))) > FREE_TEXT_BYTES:
+            remedy = f"shorten it to {FREE_TEXT_BYTES:,}" if free_form else _PASTED
+            raise ValueError(f"{where}is {size:,} bytes long; {remedy}")
+        yield size
     yield 1
 
 

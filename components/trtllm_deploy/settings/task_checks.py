@@ -6,10 +6,10 @@ from pathlib import PurePosixPath
 from ..node.protocol import versions
 from ..node.protocol.paths import Inside
 from . import prompts, upstream
-from .engine_checks import block
 from .entries import ModelEntry
 from .fields import Findings
 from .serve import OFF, Serve
+from .values import block
 
 _SHORT_PROMPT = 2048
 _QUIET_LEVELS = ("warning", "error", "internal_error")
@@ -78,12 +78,9 @@ def _files(entry: ModelEntry) -> Iterator[str]:
 
 
 def _context(entry: ModelEntry) -> Iterator[str]:
-    tokens = block(entry.options, "kv_cache_config").get("max_tokens")
-    if isinstance(tokens, int) and tokens < (entry.context_length or 0):
-        yield (
-            f"options.kv_cache_config.max_tokens: {tokens:,} cannot hold a contextLength of "
-            f"{entry.context_length:,}; raise or remove it"
-        )
+    tokens, key = prompts.cache_limit(entry.options)
+    if 0 < tokens < (entry.context_length or 0):
+        yield f"{key}: {tokens:,} cannot hold a contextLength of {entry.context_length:,}; raise it"
     batch, key = prompts.batch_limit(entry.serve, entry.options)
     if entry.context_length and batch < 64:
         yield f"{key}: a long prompt cannot be cut into batches of {batch} tokens; raise it"

@@ -1,6 +1,6 @@
 """The names that trtllm-serve accepts. Only those of 1.2.1 come from the image itself."""
 
-from ..node.protocol import versions
+from ..node.protocol import support, versions
 
 EXACT = "1.2.1"
 UNCONFIRMED = ("speculative_model_dir", "Eagle3")
@@ -113,8 +113,7 @@ _ADDED_IN_1_3 = {
     "MTP": "sa_config",
     "decoding_types": "Draft_Target Eagle3 PARD SA",
 }
-# Read from the main branch. Which image first had each is not known; this one has them all.
-LATER = "1.3.0rc26"
+# Read from the main branch. Which image first had each is not known; support.LATER has them.
 _ADDED_LATER = {
     "flags": """
         input_processor_workers max_queue_delay max_queue_size media_load_workers no_telemetry
@@ -141,6 +140,6 @@ OPTION_NAMES = frozenset().union(
 
 def names(version: str) -> dict[str, frozenset[str]]:
     """The nearest list there is for a version."""
-    if versions.since(version, LATER):
+    if versions.since(version, support.LATER):
         return LATEST
     return OLDER if version.startswith(("0.", "1.0.", "1.1.", "1.2.")) else NEWER

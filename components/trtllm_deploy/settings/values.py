@@ -25,6 +25,11 @@ _TOKEN_ENV = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HUGGINGFACE_TOKEN")
 _SPELLINGS = {fold(name): name for name in upstream.OPTION_NAMES}
 
 
+def block(options: Mapping[str, Any], name: str) -> Mapping[str, Any]:
+    value = options.get(name)
+    return value if isinstance(value, Mapping) else {}
+
+
 def _safe_text(text: str) -> str:
     if re.search("[\0\ud800-\udfff]", text):
         raise ValueError("remove the NUL or broken Unicode, which no process can be given")

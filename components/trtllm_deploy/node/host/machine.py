@@ -165,4 +165,4 @@ def vitals(since: float) -> protocol.Vitals:
         for text in sorted(latest, key=latest.__getitem__)[-10:]
     ]
     memory = meminfo()
-    return protocol.Vitals(memory["MemAvailable"], memory["MemTotal"], lines)
+    return protocol.Vitals(memory["MemAvailable"], memory["MemTotal"], lines, gpu_percent())

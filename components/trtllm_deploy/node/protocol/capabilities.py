@@ -21,12 +21,16 @@ class Capabilities:
 
     def within(self, context: int) -> "Capabilities":
         """Lowered to a model's own context length, if that is known."""
-        if not context or (self.stretched and self.context_length):
+        return self if self.stretched and self.context_length else self.lowered(context, "")
+
+    def lowered(self, tokens: int, by: str) -> "Capabilities":
+        """With no more than `tokens` in a sequence, because of the setting `by`. 0 is no limit."""
+        if not tokens:
             return self
-        lowered = replace(self, context_length=min(self.context_length or context, context))
-        if 0 < self.prompt_length < context:
+        lowered = replace(self, context_length=min(self.context_length or tokens, tokens))
+        if 0 < self.prompt_length < tokens:
             return lowered
-        return replace(lowered, prompt_length=context, limited_by="")
+        return replace(lowered, prompt_length=tokens, limited_by=by)
 
     @property
     def summary(self) -> str:
@@ -35,5 +39,6 @@ class Capabilities:
         limit = f"A prompt may have up to {self.prompt_length:,} tokens"
         if not self.limited_by:
             return f"{limit}, the model's whole context."
-        change = "raise it" if self.limited_by == "contextLength" else "set `contextLength`"
+        is_flag = self.limited_by.startswith(("serve.", "options.max_"))
+        change = "set `contextLength`" if is_flag else "raise it"
         return f"{limit} (`{self.limited_by}`). For more, {change}."

@@ -25,6 +25,9 @@ _NAMES = """
     Qwen3VLMoeForConditionalGeneration SeedOssForCausalLM Starcoder2ForCausalLM
 """
 ARCHITECTURES = frozenset(_NAMES.split())
+# Added by then, according to upstream's list of models and its tests.
+LATER = "1.3.0rc26"
+_LATER_ARCHITECTURES = re.compile(r"Gemma4For|GlmMoeDsa|Qwen3_5")
 FIRST_UNREAD = "1.3.0rc4"  # from here on, an image may have what these rules lack
 _GUIDES_ALL = "1.3.0rc22"  # before it, most multimodal models crash with guided decoding
 _ORIGINAL = "Set `model` to the original weights, or to an FP8 or NVFP4 copy by Model Optimizer."
@@ -78,7 +81,12 @@ def findings(
         return
     name, kind, sure = model.name, model.quantization, is_known(image)
     lacks = f"{image or 'the image'} {'does not' if sure else 'is not known to'} support"
-    if not model.architecture:
+    is_later = versions.since(versions.image_version(image), LATER)
+    if is_later and _LATER_ARCHITECTURES.match(model.architecture):
+        if model.architecture.startswith("Gemma4") and 0 < capability < 10:
+            text = f"{name} is not known to run on a GPU older than Blackwell."
+            yield Finding("support", f"{text} If it fails, choose another `model`.", blocks=False)
+    elif not model.architecture:
         text = f"The config.json of {name} names no architecture, so the server may not load it."
         yield Finding("support", text, blocks=False)
     elif model.architecture not in ARCHITECTURES and not draft:

@@ -34,7 +34,9 @@ _FAULTS = (OSError, http.client.HTTPException, ValueError, LookupError, TypeErro
 class Probe:
     """Polls one run of the engine from two threads, and reports its progress to the rules."""
 
-    def __init__(self, server: protocol.Server, judge: rules.Rules, container: Any = None) -> None:
+    def __init__(
+        self, server: protocol.Server, judge: rules.Rules, container: protocol.Container
+    ) -> None:
         self.last_answer = ""
         self.tokens_per_step = 0.0  # measured once if there is speculation; above 1 if it works
         self._server, self._rules, self._container = server, judge, container
@@ -135,12 +137,7 @@ class Probe:
         while not self._ended.wait(min(2, self._rules.limits.stall_seconds / 20)):
             tokens = self._server.step_tokens
             may_be_prefill = self._is_waiting() and self._rules.may_be_in_one_iteration(tokens)
-            if (
-                self._container
-                and may_be_prefill
-                and self._gpus_work()
-                and not self._ended.is_set()
-            ):
+            if may_be_prefill and self._gpus_work() and not self._ended.is_set():
                 self._rules.computed()
 
     def _gpus_work(self) -> bool:

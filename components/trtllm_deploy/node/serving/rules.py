@@ -81,8 +81,10 @@ class Rules:
         self._stepped = self._progressed = self.clock()
 
     def may_be_in_one_iteration(self, tokens: int) -> bool:
-        """Whether the last one ended a while ago, but a batch of `tokens` could take that long."""
-        return 1 <= self.clock() - self._stepped <= tokens / SLOWEST_PREFILL
+        """Whether a sign of life is due, and a batch of `tokens` could take this long."""
+        now = self.clock()
+        is_due = now - self._progressed > self.probe_interval + 1
+        return is_due and now - self._stepped <= tokens / SLOWEST_PREFILL
 
     def computed(self) -> None:
         """Its GPUs are at work. A deadlock can look so too, so only iterations count for ever."""
