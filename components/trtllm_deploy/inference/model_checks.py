@@ -246,6 +246,7 @@ def _json_object(text: object) -> Json | None:
 
 
 def _quote(text: str) -> str:
+    text = text.strip()
     return repr(text if len(text) <= 80 else f"{text[:77]}...") if text else "nothing"
 
 
