@@ -77,10 +77,14 @@ def container(host: Host, name: str) -> Facts:
         "--publish": " ".join(f"{b[0]['HostIp']}:{b[0]['HostPort']}:{p}" for p, b in published),
         **{each["Name"]: each["Hard"] for each in config["Ulimits"]},
         **{each["PathInContainer"]: "device" for each in config["Devices"] or []},
-        **{each["Destination"]: "rw" if each["RW"] else "ro" for each in inspected["Mounts"]},
+        **{_any_model(m["Destination"]): "rw" if m["RW"] else "ro" for m in inspected["Mounts"]},
         **dict(each.split("=", 1) for each in variables),
     }
     return {key: value for key, value in facts.items() if value}
+
+
+def _any_model(path: str) -> str:
+    return re.sub("models--.*", "models--*", path)
 
 
 def server(start: dict[str, Any]) -> Facts:
