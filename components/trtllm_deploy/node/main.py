@@ -30,8 +30,8 @@ VERBS = {
     "send-image": "artifacts.images",
     "expect-image": "artifacts.images",
     "share-image": "artifacts.images",
+    "begin-pull": "artifacts.images",
     "fetch": "artifacts.weights",
-    "send-weights": "artifacts.weights",
     "share-weights": "artifacts.weights",
     "smoke": "serving.smoke",
     "all-reduce": "serving.collective",
@@ -52,6 +52,7 @@ VERBS = {
     "link-admit": "serving.links.far_end",
     "load": "serving.gateway.sleepers",
     "unload": "serving.gateway.sleepers",
+    "adapter": "serving.gateway.adapter_unit",
     "report": "lifecycle.report",
     "inspect": "lifecycle.inspection",
     "gc": "lifecycle.garbage",
@@ -68,6 +69,7 @@ PROGRAMS = {
     "logs": "serving.overview",
     "keep-links": "serving.links.near_end",
     "link-report": "serving.links.far_end",
+    "gateway-adapter": "serving.gateway.adapter_unit",
     "export-metrics": "monitoring.exporter",
     "observe": "monitoring.sampler",
     "watch": "host.jobs",
@@ -75,11 +77,11 @@ PROGRAMS = {
     "gate": "main",
     "read-weights": "artifacts.shipping",
     "write-weights": "artifacts.shipping",
+    "pull-early": "artifacts.images",
 }
 # Questions are the verbs that the head may call on a peer, through the forced command.
 QUESTIONS = {
     "ports": "cluster.link",
-    "meet": "cluster.link",
     "check_tcp": "cluster.link",
     "drops_full_packets": "cluster.link",
     "describe_port": "cluster.bandwidth",
@@ -145,10 +147,10 @@ def work(name: str, verb: str) -> None:
 
 def gate(key: str, command: str = "") -> None:
     """The forced command in a peer's authorized_keys."""
-    from .artifacts import cache
+    from .artifacts import images
     from .cluster import forced_command
 
-    forced_command.run(key, command, QUESTIONS, perform, cache.hub)
+    forced_command.run(key, command, QUESTIONS, perform, images.is_awaited)
 
 
 def _answer(verb: str, arguments: list[str]) -> None:
