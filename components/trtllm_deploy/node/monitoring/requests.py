@@ -138,10 +138,16 @@ def rate(answers: Iterable[Request], now: float) -> float:
 
 
 def last_request() -> dict[str, float | None]:
-    """When a client's last request to a model of this host, or to its gateway, ended."""
+    """When a client's last request to a model of this host, or to its gateway, ended.
+
+    `since` is when the journal begins, and is None if it cannot be read.
+    """
     tags = [GATEWAY, *_tags(models := {slot.name: slot.name for slot in releases.units()})]
     asked = (each for each in _read(tags, models, "--reverse") if each.outcome != "refused")
-    return {"time": next((each.ended for each in asked), None)}
+    return {
+        "time": next((each.ended for each in asked), None),
+        "since": next(map(_time, _entries([])), None),
+    }
 
 
 class Counts:
