@@ -13,7 +13,7 @@ from .core import Lab
 from .engine.model import BACKEND_MODEL
 from .host import Host
 from .prepare import prepare
-from .system import SOURCE, STATE, LabError, cached, run, say, spawn, wait_until, write
+from .system import CACHE, SOURCE, STATE, LabError, cached, run, say, spawn, wait_until, write
 
 QUESTION = "Paris is great because"
 LIBRARIES = ("numpy>=2,<3", "tokenizers>=1,<2", "safetensors>=0.8,<1", "huggingface_hub>=2,<3")
@@ -30,7 +30,7 @@ def heading(text: str) -> None:
     print(f"\n== [{minutes}:{seconds:02}] {text}", flush=True)
 
 
-def install_model() -> Path:
+def install_model() -> Path | None:
     """The small model, and the libraries that run it, apart from the project's own."""
 
     def build(folder: Path) -> None:
@@ -39,9 +39,16 @@ def install_model() -> Path:
         run(sys.executable, "-m", "pip", "install", "--target", packages, *LIBRARIES)
         env = {**os.environ, "PYTHONPATH": str(packages), "HF_HOME": str(folder / "hub")}
         run(sys.executable, "-Sc", DOWNLOAD, BACKEND_MODEL, folder / "model", *FILES, env=env)
+        if missing := [name for name in FILES if not (folder / "model" / name).exists()]:
+            raise LabError(f"the hub did not send {missing[0]}")
         say("the small model is installed")
 
-    return cached("demo-model", [BACKEND_MODEL, LIBRARIES, FILES, sys.version], build)
+    try:
+        return cached("demo-model", [BACKEND_MODEL, LIBRARIES, FILES, sys.version], build)
+    except LabError as error:
+        write(log := CACHE / "demo-model.log", str(error))
+        say(f"{BACKEND_MODEL} could not be downloaded (see {log}), so the answer is a fixed text")
+        return None
 
 
 def start_model(installed: Path, head: Host) -> None:
@@ -81,13 +88,15 @@ def main() -> None:
 
         heading("Booting two Sparks, with no image and no weights")
         stack = lab.up("spark")
-        start_model(model.result(), lab["spark-a"])
+        if installed := model.result():
+            start_model(installed, lab["spark-a"])
         say(", ".join(f"{host.name} is up at {host.address}" for host in lab.hosts))
 
         heading("Deploying Pulumi.spark.yaml")
         show(lab, "pulumi", "up", "--stack", "spark", "--yes", "--skip-preview")
 
-        heading(f"Asking. The words are from {BACKEND_MODEL} on the CPU, not from Qwen3")
+        source = f"{BACKEND_MODEL} on the CPU" if installed else "the stand-in's fixed text"
+        heading(f"Asking. The words are from {source}, not from Qwen3")
         show(lab, "trtllm-deploy", "chat", "--stack", "spark", "--max-tokens", "96", QUESTION)
 
         heading("Destroying")
