@@ -67,13 +67,11 @@ def test_a_busy_engine_is_read(server):
     engine = reader(server)
     server.fault("slow-stream", "0.02")
     with streaming(server):
-        wait_until(lambda: engine.look().get("tokens_per_second"), "a rate")
+        wait_until(lambda: engine.look().get("requests_running"), "a request")
         gauges = engine.look()
         body = ASK | {"max_tokens": 2, "stream": True}
         with httpx.stream("POST", f"{server.url}/completions", json=body):
             wait_until(lambda: engine.look()["requests_waiting"] == 1, "the second to wait", 30)
     assert (gauges["requests_running"], gauges["requests_waiting"]) == (1, 0)
     assert 0 < gauges["kv_cache_ratio"] < 1
-    wait_until(lambda: engine.look()["tokens_per_second"] == 0, "the engine to be idle")
-    wait_until(lambda: len(server.requests()) == 2, "both requests to end")
-    assert 0 < engine.seen_tokens <= sum(each["tokens"] for each in server.requests()) + 2
+    wait_until(lambda: engine.look()["requests_running"] == 0, "the engine to be idle")

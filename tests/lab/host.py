@@ -10,6 +10,7 @@ from typing import Any
 
 from . import cgroups, debian, network
 from .faults import FAULTS
+from .libraries import libraries
 from .provision import GPUS, provision, write_lan_profile
 from .spec import HostSpec
 from .system import NAME, PATH, STATE, LabError, Result, run, spawn, wait_until, write
@@ -211,4 +212,5 @@ class Host:
             f"--bind={self.folder}/docker:/var/lib/docker",
             f"--bind={self.folder}/containerd:/var/lib/containerd",
             f"--bind={self.state}:/var/lib/lab",
+            f"--bind={libraries()}:/usr/lib/lab/libraries",
         ]

@@ -9,6 +9,7 @@ from pathlib import Path
 from . import cgroups, debian, images, toolchain
 from .certificates import certificates
 from .internet import VERSIONS
+from .libraries import libraries
 from .provision import libcuda
 from .system import PATH, run, say
 from .vocabulary import vocabulary
@@ -51,7 +52,7 @@ def prepare() -> None:
         run(*apt, "install", "--yes", "--no-install-recommends", *missing)
     certificates()
     jobs = [toolchain.ensure, debian.host, debian.registry, _engine_images, vocabulary, libcuda]
-    jobs += images.PUBLIC.values()
+    jobs += [libraries, *images.PUBLIC.values()]
     with ThreadPoolExecutor(len(jobs)) as pool:
         for job in [pool.submit(job) for job in jobs]:
             job.result()

@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 SOURCE = Path(__file__).resolve().parent
 CHECKOUT = SOURCE.parent.parent
-CACHE = Path("/var/cache/trtllm-lab")
+CACHE = Path("/var/cache" if os.geteuid() == 0 else Path.home() / ".cache", "trtllm-lab")
 # Each checkout has a lab of its own, and one more for each value of TRTLLM_LAB. pytest's first
 # worker uses the checkout's lab, and its second worker the lab called gw1.
 _WORKER = os.environ.get("PYTEST_XDIST_WORKER", "").removeprefix("gw0")

@@ -16,6 +16,7 @@ import openai
 import pytest
 
 from lab.engine.loopback import Loopback
+from lab.system import wait_until
 
 MODEL = "TinyLlama/TinyLlama-1.1B-Chat-v1.0"
 DRAFT = "nvidia/Qwen3-235B-A22B-Eagle3"
@@ -55,6 +56,9 @@ def get(host, path):
         (["--served_model_name", "x"], None, "No such option: --served_model_name"),
         (["--config", os.devnull], None, "'NoneType' is not iterable"),
         (["--revision", "v2"], None, "Cannot find an appropriate cached snapshot folder"),
+        (["--tool_parser", "auto"], None, "'auto' is not one of"),
+        (["--tokenizer", "org/absent"], None, "couldn't find them in the cached files"),
+        ([], {"max_seq_len": "long"}, "Input should be a valid int"),
         ([], {"tp_size": 1}, "LLM got invalid argument: tp_size"),
         ([], {"kv_cache_config": {"fraction": 1}}, "Extra inputs are not permitted"),
         ([], {"speculative_config": EAGLE | {"decoding_type": "Eagle3"}}, "Invalid decoding type"),
@@ -110,10 +114,27 @@ def test_a_zombie_looks_healthy(host):
         assert get(host, "/health?probe").status_code == 200
 
 
-def test_a_busy_server_goes_on_iterating(host):
-    host.fault("busy", "60")
-    with host.serving(MODEL, options={"enable_iter_perf_stats": True}):
-        assert get(host, "/metrics").json()[0]["iter"] == 1
+@pytest.mark.parametrize(
+    ("version", "fault", "has_records", "logs"),
+    [
+        ("1.2.1", "busy", True, True),
+        ("1.3.0rc28", "busy", False, True),
+        ("1.2.1", "long-prefill", False, False),
+    ],
+)
+def test_a_server_at_work_may_show_no_iteration(tmp_path, version, fault, has_records, logs):
+    host = Loopback(tmp_path, version)
+    shown = ("enable_iter_perf_stats", "return_perf_metrics", "print_iter_log")
+    host.fault(fault, "600")
+    with host.serving(MODEL, options=dict.fromkeys(shown, True)):
+        with pytest.raises(httpx.ReadTimeout):
+            chat(host, timeout=0.5)
+        if logs:
+            wait_until(lambda: "iter = 1, global_rank = 0" in host.log, "an iteration")
+        assert bool(get(host, "/metrics").json()) == has_records
+        assert ("iter = " in host.log) == logs
+        host.clear(fault)
+        assert chat(host).status_code == 200
 
 
 def test_gpt_oss_fails_at_the_first_chat_without_its_vocabulary(host):

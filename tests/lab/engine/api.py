@@ -8,7 +8,7 @@ from collections.abc import Callable
 from http import HTTPStatus
 from typing import Any
 
-from . import chat, completions
+from . import chat, completions, embeddings, host, messages
 from .executor import Executor
 from .host import Json, log
 from .responses import Responses
@@ -36,13 +36,17 @@ def _table(executor: Executor) -> dict[str, Route]:
         return {"status": "success"}
 
     table: dict[str, Route] = {
+        "GET /health": lambda _: "",
+        "GET /version": lambda _: {"version": arguments.version},
         "GET /v1/models": lambda _: {
             "object": "list",
             "data": [card | {"created": int(time.time())}],
         },
-        "GET /health": lambda _: "",
+    }
+    if arguments.command == "embeddings":
+        return table | {"POST /v1/embeddings": lambda body: embeddings.create(executor, body)}
+    table |= {
         "GET /health_generate": health_generate,
-        "GET /version": lambda _: {"version": arguments.version},
         "GET /metrics": lambda _: executor.read_iterations(),
         "GET /perf_metrics": lambda _: [],
         "GET /server_info": lambda _: {"disaggregated_params": {}},
@@ -58,6 +62,9 @@ def _table(executor: Executor) -> dict[str, Route]:
         "DELETE /v1/responses/{id}": responses.delete,
         **{f"POST /{name}": control for name in CONTROL},
     }
+    if arguments.has("messages"):
+        table["POST /v1/messages"] = lambda body: messages.create(executor, body)
+        table["POST /v1/messages/count_tokens"] = lambda body: messages.count_tokens(executor, body)
     if arguments.values.get("return_perf_metrics"):
         table["GET /prometheus/metrics"] = lambda _: executor.metrics.text()
     return table
@@ -74,11 +81,16 @@ def routes(executor: Executor) -> Application:
             status = 405 if any(key.split()[1] == path for key in table) else 404
             return status, {"detail": HTTPStatus(status).phrase}
         try:
-            reply = route(stored[1] if stored else _parse(request))
+            body = _parse(request)
+            if host.fault("record") is not None and body:
+                host.record("bodies.jsonl", {"port": host.port, "path": path, "body": body})
+            reply = route(stored[1] if stored else body)
             return 200, await reply if inspect.isawaitable(reply) else reply
         except Exception as error:  # the real server also answers most of its own with 400
             refusal = error if isinstance(error, Refusal) else Refusal(repr(error))
-        if isinstance(refusal, Invalid) and executor.arguments.version != "1.2.1":
+        if path.startswith("/v1/messages"):
+            return refusal.status, messages.error(refusal)
+        if isinstance(refusal, Invalid) and executor.arguments.has("short validation errors"):
             return 400, {"error": refusal.message}
         fields = {"object": "error", "message": refusal.message, "type": refusal.kind}
         return refusal.status, fields | {"param": None, "code": refusal.status}

@@ -6,9 +6,9 @@ from typing import Any
 
 import yaml
 
+from . import verdicts, versions
 from .host import Fatal, Json
 
-Names = dict[str, set[str]]
 ALIASES = {
     "tp_size": "tensor_parallel_size",
     "pp_size": "pipeline_parallel_size",
@@ -26,9 +26,7 @@ DEFAULTS: Json = {
     "max_num_tokens": 8192,
     "free_gpu_memory_fraction": 0.9,
 }
-NUMBERS = {"max_seq_len": int, "moe_expert_parallel_size": int} | {
-    name: type(value) for name, value in DEFAULTS.items() if name != "host"
-}
+CONVERTERS = {"int": int, "float": float}
 NEED_A_DRAFT = ("Eagle", "Eagle3", "DraftTarget", "Draft_Target", "PARD")
 
 
@@ -42,9 +40,17 @@ class Arguments:
     options: Json  # the file, as written
     values: Json  # the defaults, under the flags, under the file
     version: str
+    command: str  # serve or embeddings
 
     def block(self, name: str) -> Json:
         return self.values.get(name) or {}
+
+    def has(self, behaviour: str) -> bool:
+        return versions.has(self.version, behaviour)
+
+    @property
+    def trusts_remote_code(self) -> bool:
+        return bool(self.values.get("trust_remote_code"))
 
     @property
     def name(self) -> str:
@@ -75,30 +81,28 @@ class Arguments:
 
 
 def parse(argv: list[str], version: str) -> Arguments:
-    names = _accepted(version)
-    model, flags = _flags(argv[1:] if argv[:1] == ["serve"] else argv, names)
-    options = _options(Path(flags["config"]), names) if "config" in flags else {}
+    commands = ("serve", "embeddings") if versions.has(version, "embeddings") else ("serve",)
+    command, *words = argv if argv and argv[0] in commands else ["serve", *argv]
+    model, flags = _flags(words, verdicts.table(version)[command])
+    options = _options(Path(flags["config"])) if "config" in flags else {}
+    if flags.get("backend") != "_autodeploy":  # which has options of its own
+        _check_options(options, version)
     from_file = {ALIASES.get(key, key): value for key, value in options.items()}
-    arguments = Arguments(model, options, DEFAULTS | flags | from_file, version)
+    given = from_file | flags if versions.has(version, "flags win") else flags | from_file
+    arguments = Arguments(model, options, DEFAULTS | given, version, command)
     if not 0 <= arguments.kv_fraction <= 1:
         raise Fatal("ValueError: kv_cache_config.free_gpu_memory_fraction must be between 0 and 1")
-    if arguments.values.get("guided_decoding_backend") not in (None, "xgrammar", "llguidance"):
-        raise Fatal("guided_decoding_backend\n  Input should be 'xgrammar' or 'llguidance'")
+    if command == "embeddings" and arguments.ranks > 1:
+        raise UsageError("Error: The embeddings server is single-GPU only")
+    for name in ("tool_parser", "reasoning_parser"):
+        if flags.get(name) == "auto" and not Path(model, "config.json").exists():
+            raise UsageError(f"Error: Invalid value for --{name}: Cannot auto-detect for {model}")
     if arguments.block("speculative_config"):
-        _check_speculation(arguments, names, version)
+        _check_speculation(arguments)
     return arguments
 
 
-def _accepted(version: str) -> Names:
-    text = Path(__file__).with_name("accepted.yaml").read_text()
-    lists = yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-    if version not in lists:
-        raise Fatal(f"The stand-in has no list of flags for version {version}")
-    common, own = lists["all"], lists[version]
-    return {key: {*common.get(key, "").split(), *own.get(key, "").split()} for key in common | own}
-
-
-def _flags(argv: list[str], names: Names) -> tuple[str, Json]:
+def _flags(argv: list[str], accepted: dict[str, list[str]]) -> tuple[str, Json]:
     flags: Json = {}
     positional = []
     words = iter(argv)
@@ -107,14 +111,14 @@ def _flags(argv: list[str], names: Names) -> tuple[str, Json]:
         name = ALIASES.get(flag[2:], flag[2:])
         if not word.startswith("-"):
             positional.append(word)
-        elif flag in names["flags_without_value"]:
-            if equals:
-                raise UsageError(f"Error: Option '{flag}' does not take a value.")
-            flags[name] = True
-        elif flag in names["flags"]:
-            flags[name] = _value(flag, name, attached if equals else next(words, None), names)
-        else:
+        elif flag not in accepted:
             raise UsageError(f"Error: No such option: {flag}")
+        elif accepted[flag] != ["switch"]:
+            flags[name] = _value(flag, attached if equals else next(words, None), accepted[flag])
+        elif equals:
+            raise UsageError(f"Error: Option '{flag}' does not take a value.")
+        else:
+            flags[name] = True
     if not positional:
         raise UsageError("Error: Missing argument 'MODEL'.")
     if positional[1:]:
@@ -122,30 +126,40 @@ def _flags(argv: list[str], names: Names) -> tuple[str, Json]:
     return positional[0], flags
 
 
-def _value(flag: str, name: str, text: str | None, names: Names) -> Any:
+def _value(flag: str, text: str | None, kinds: list[str]) -> Any:
     if text is None:
         raise UsageError(f"Error: Option '{flag}' requires an argument.")
     invalid = f"Error: Invalid value for '{flag}': {text!r} is not"
-    if (choices := names.get(f"{name}s")) and text not in choices:
-        raise UsageError(f"{invalid} one of {', '.join(map(repr, sorted(choices)))}.")
+    if kinds[0].startswith("=") and f"={text}" not in kinds:
+        raise UsageError(f"{invalid} one of {', '.join(repr(kind[1:]) for kind in kinds)}.")
     try:
-        return NUMBERS.get(name, str)(text)
+        return CONVERTERS.get(kinds[0], str)(text)
     except ValueError:
         raise UsageError(f"{invalid} a valid number.") from None
 
 
-def _options(path: Path, names: Names) -> Json:
+def _options(path: Path) -> Json:
     try:
         options = yaml.safe_load(path.read_text())
     except (OSError, yaml.YAMLError) as error:
         raise Fatal(f"{type(error).__name__}: {error}") from None
     if not isinstance(options, dict):
         raise Fatal(f"TypeError: argument of type '{type(options).__name__}' is not iterable")
-    for key in options:
-        if key not in names["top_level"]:
-            raise Fatal(f"ValueError: LLM got invalid argument: {key}")
-    for block in ("kv_cache_config", "cuda_graph_config", "moe_config"):
-        _check_keys(block, options.get(block) or {}, names[block])
+    return options
+
+
+def _check_options(options: Json, version: str) -> None:
+    for refused in verdicts.refusals(version, "options", options):
+        *block, name = refused.path
+        if not (block or refused.kinds):
+            raise Fatal(f"ValueError: LLM got invalid argument: {name}")
+        if name == "decoding_type" and version == "1.2.1":
+            raise Fatal(f"ValueError: Invalid decoding type: {refused.value}")
+        if name == "decoding_type":
+            found = f"Input tag '{refused.value}' found using 'decoding_type'"
+            raise Fatal(f"{found} does not match any of the expected tags")
+        error = "pydantic_core._pydantic_core.ValidationError: 1 validation error"
+        raise Fatal(f"{error} for {'.'.join(block) or 'TorchLlmArgs'}\n{name}\n  {refused.reason}")
     graphs = options.get("cuda_graph_config") or {}
     sizes, largest = graphs.get("batch_sizes"), graphs.get("max_batch_size")
     if sizes and largest and max(sizes) != largest:
@@ -153,29 +167,11 @@ def _options(path: Path, names: Names) -> Json:
             "ValueError: Please don't set both cuda_graph_config.batch_sizes "
             "and cuda_graph_config.max_batch_size."
         )
-    return options
 
 
-def _check_keys(name: str, block: object, accepted: set[str]) -> None:
-    invalid = f"pydantic_core._pydantic_core.ValidationError: 1 validation error for {name}"
-    if not isinstance(block, dict):
-        raise Fatal(f"{invalid}\n  Input should be a valid dictionary")
-    for key in block:
-        if key not in accepted:
-            raise Fatal(f"{invalid}\n{key}\n  Extra inputs are not permitted")
-
-
-def _check_speculation(arguments: Arguments, names: Names, version: str) -> None:
-    block = arguments.block("speculative_config")
+def _check_speculation(arguments: Arguments) -> None:
+    block, version = arguments.block("speculative_config"), arguments.version
     kind = block.get("decoding_type", "")
-    if kind not in names["decoding_types"]:
-        if version == "1.2.1":
-            raise Fatal(f"ValueError: Invalid decoding type: {kind}")
-        raise Fatal(
-            f"Input tag '{kind}' found using 'decoding_type' "
-            "does not match any of the expected tags"
-        )
-    _check_keys("speculative_config", block, names["speculative_config"] | names.get(kind, set()))
     if kind in NEED_A_DRAFT and not arguments.draft:
         raise Fatal("ValueError: Draft model must be provided")
     if kind != "AUTO" and arguments.draft_length <= 0:

@@ -1,32 +1,34 @@
-"""POST /v1/chat/completions, with the reasoning and tool parsers and the harmony adapter."""
+"""POST /v1/chat/completions, through the chat template or through the harmony adapter."""
 
 import asyncio
+import importlib
+import itertools
 import json
 import os
-from collections.abc import AsyncIterator, Sequence
-from dataclasses import dataclass
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, replace
 
-from . import host, model, protocol
+from . import host, model, parsers, protocol
 from .executor import Executor, Generation
 from .host import Json
+from .model import Token
+from .parsers import HIDDEN, Piece
 from .server import Invalid, Refusal
 
-FIELDS = f"""
-    {protocol.SAMPLING} max_completion_tokens top_logprobs tools tool_choice reasoning_effort
-    add_generation_prompt documents chat_template chat_template_kwargs prompt_token_ids cache_salt
-"""
-Token = tuple[str, str]  # the field of the message that it lands in, if any, and its text
+MEDIA = {"image_url": "image", "image_embeds": "image", "video_url": "video", "audio_url": "audio"}
 
 
 async def complete(executor: Executor, body: object) -> Json | AsyncIterator[str]:
-    request = protocol.validate(body, "messages", FIELDS)
-    choice = request.get("tool_choice")
-    if isinstance(choice, str) and choice not in ("none", "auto"):
-        raise Invalid("literal_error", "Input should be 'none' or 'auto'", "tool_choice")
-    if choice not in (None, "none") and request.get("tools") is None:
+    request = protocol.validate(executor, "chat", body, "model", "messages")
+    if request.get("tool_choice", "none") != "none" and request.get("tools") is None:
         raise Invalid("value_error", "When using `tool_choice`, `tools` must be set.")
     if request.get("top_logprobs") is not None and not request.get("logprobs"):
         raise Invalid("value_error", "logprobs must be true when using top_logprobs")
+    if {"max_tokens", "max_completion_tokens"} <= request.keys():
+        raise Invalid("extra_forbidden", "Extra inputs are not permitted", "max_completion_tokens")
+    for number, message in enumerate(request["messages"]):
+        if not isinstance(message, dict) or "role" not in message:
+            raise Invalid("missing", "Field required", "messages", str(number), "role")
     reply = await prepare(executor, request, harmony=uses_harmony(executor))
     return reply.stream() if request.get("stream") else await reply.whole()
 
@@ -37,80 +39,103 @@ def uses_harmony(executor: Executor) -> bool:
 
 
 async def prepare(executor: Executor, request: Json, *, harmony: bool) -> "Reply":
-    """Does all that can refuse a request, and decides what the model will say."""
-    template = request.get("chat_template") or executor.arguments.values.get("chat_template")
-    if harmony:
-        try:
-            model.vocabulary()
-        except RuntimeError as error:
-            host.log(f"Error in harmony chat completion: %s {error}", "E")
-            raise Refusal(str(error), kind="internal_error") from None
-    elif not (template or executor.config["chat_template"]):
-        message = "No chat template found for the given tokenizer and tools."
-        host.log(f"Traceback (most recent call last):\nValueError: {message}", "E")
-        raise Refusal(message)
-    prompt = " ".join(f"{turn['role']} {turn.get('content')}" for turn in request["messages"])
-    prompt_tokens = len(prompt.split())
-    if not executor.admit(prompt_tokens):
-        tokens = []
-    elif backend := host.read("backend"):
-        texts = await asyncio.to_thread(model.ask_backend, backend, request)
-        tokens = [("content", text) for text in texts]
+    """Does all that can refuse a request before it is queued, and decides what will be said."""
+    try:
+        messages, prompt = render(executor, request, harmony=harmony)
+        prompt_tokens = executor.tokenizer.count(prompt)
+        admitted = executor.admit(prompt_tokens)
+    except (Refusal, RuntimeError) as error:
+        if not harmony:
+            raise
+        message = error.message if isinstance(error, Refusal) else str(error)
+        host.log(f"Error in harmony chat completion: %s {message}", "E")
+        raise Refusal(message, kind="internal_error") from None
+    turn = (request, messages, prompt)
+    if host.read("backend"):
+        text, calls = await asyncio.to_thread(model.turn, *turn, greedy=executor.greedy)
     else:
-        tokens = _script(executor, request, prompt, harmony)
-    limit = min(model.limit(request), executor.context - prompt_tokens)
-    called = any(field == "tool_calls" for field, _ in tokens)
-    finish = "length" if len(tokens) >= limit else "tool_calls" if called else "stop"
-    job = Generation(request, prompt_tokens, tokens[:limit], finish, measured=not harmony)
+        text, calls = model.turn(*turn, greedy=executor.greedy)
+    if (guided := _guided(executor, request)) is not None:
+        text, calls = guided, []
+    if harmony:
+        pieces = _through_harmony(request, text, calls)
+    else:
+        pieces = _through_parsers(executor, request, prompt, text, calls, guided is not None)
+    limit = min(model.limit(request), max(executor.context - prompt_tokens, 1))
+    called = any(field == "tool_calls" and "id" in value for field, value in pieces)
+    finish = "length" if len(pieces) >= limit else "tool_calls" if called else "stop"
+    pieces = pieces[:limit] if admitted else []
+    job = Generation(request, prompt_tokens, pieces, finish, measured=not harmony)
     return Reply(executor, job, harmony)
 
 
-def _script(executor: Executor, request: Json, prompt: str, harmony: bool) -> list[Token]:
-    values, thought = executor.arguments.values, model.split(model.THOUGHT)
-    parser, wanted = values.get("reasoning_parser"), request.get("response_format") or {}
-    # With no backend, `response_format` is ignored and there is no error.
-    guided = wanted.get("type", "").startswith("json") and values.get("guided_decoding_backend")
-    guided = guided and host.fault("unguided") is None
-    answer = _answer(executor, request, prompt, harmony)
-    if guided:
-        answer = [("content", text) for text in model.structured(wanted)]
-    if harmony:  # the channel's header costs three tokens that the client never sees
-        return [("", "")] * 3 + [("reasoning", text) for text in thought] + [("", "")] * 6 + answer
-    thinks = (request.get("chat_template_kwargs") or {}).get("enable_thinking", True)
-    thinks = thinks and executor.config["model_type"].startswith("qwen3")
-    if parser and (thinks or guided):
-        return [("", ""), *(("reasoning_content", text) for text in thought), ("", ""), *answer]
-    if parser == "deepseek-r1":  # takes everything for reasoning until it sees </think>
-        return [("reasoning_content", text) for _, text in answer]
-    if thinks and not guided:
-        return [("content", text) for text in ("<think>\n", *thought, "\n</think>\n\n")] + answer
-    return answer
+def render(executor: Executor, request: Json, *, harmony: bool) -> tuple[list[Json], str]:
+    """The messages as the template sees them, and the prompt."""
+    messages = [_flatten(each) for each in request["messages"]]
+    if harmony:
+        model.vocabulary()
+        tools = json.dumps(request["tools"]) if request.get("tools") else ""
+        return messages, " ".join([tools, *(f"{m['role']} {m['content']}" for m in messages)])
+    variables = {"messages": messages, "tools": request.get("tools")}
+    variables |= {"add_generation_prompt": request.get("add_generation_prompt", True)}
+    variables |= request.get("chat_template_kwargs") or {}
+    return messages, executor.tokenizer.render(request.get("chat_template"), **variables)
 
 
-def _answer(executor: Executor, request: Json, prompt: str, harmony: bool) -> list[Token]:
-    last = request["messages"][-1]
-    result = last.get("content") if last["role"] == "tool" else None
-    if not request.get("tools") or request.get("tool_choice") == "none" or result is not None:
-        texts = model.answer(request, prompt, result, greedy=executor.greedy)
-        return [("content", text) for text in texts]
-    tool = request["tools"][0]["function"]
-    arguments = model.tool_arguments(tool.get("parameters", {}).get("required", []))
-    qwen = executor.config["model_type"].startswith("qwen3")
-    if harmony or (qwen and executor.arguments.values.get("tool_parser") == "qwen3"):
-        return [("tool_calls", json.dumps({"name": tool["name"], "arguments": arguments}))]
-    call = json.dumps({"name": tool["name"], "arguments": json.loads(arguments)})
-    return [("content", f"<tool_call>\n{call}\n</tool_call>" if qwen else call)]
+def _flatten(message: Json) -> Json:
+    content = message.get("content") or []
+    parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    for kind in {part.get("type") for part in parts} - {"text"}:
+        unknown = f"Unknown modality: {MEDIA[kind]}" if kind in MEDIA else None
+        raise Refusal(unknown or f"Unknown part type: {kind}")
+    flat = {"role": message["role"], "content": "\n".join(part["text"] for part in parts)}
+    for call in message.get("tool_calls") or ():
+        arguments = call["function"].get("arguments") or {}
+        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+        parsed = call | {"function": call["function"] | {"arguments": arguments}}
+        flat.setdefault("tool_calls", []).append(parsed)
+    return flat
 
 
-def fields(tokens: Sequence[Token]) -> Json:
-    found: Json = {}
-    for field, text in tokens:
-        if field == "tool_calls":
-            call = {"index": 0, "id": f"chatcmpl-tool-{os.urandom(8).hex()}", "type": "function"}
-            found[field] = [call | {"function": json.loads(text)}]
-        elif field:
-            found[field] = found.get(field, "") + text
-    return found
+def _guided(executor: Executor, request: Json) -> str | None:
+    """What guided decoding forces. With no backend, `response_format` is ignored in silence."""
+    wanted, arguments = request.get("response_format") or {"type": "text"}, executor.arguments
+    guides = arguments.values.get("guided_decoding_backend") and host.fault("unguided") is None
+    if not (guides and wanted["type"].startswith("json")):
+        return None
+    schema = wanted.get("schema") or wanted.get("json_schema") or {"required": ["answer"]}
+    if "schema" in schema and not arguments.has("unwraps json_schema"):
+        return "100"  # OpenAI's wrapper is taken for the schema, which any value fits
+    return json.dumps(model.example(schema.get("schema", schema)))
+
+
+def _through_parsers(
+    executor: Executor, request: Json, prompt: str, text: str, calls: list[Json], guided: bool
+) -> list[Piece]:
+    values, template = executor.arguments.values, executor.tokenizer.template or ""
+    reasoning, dialect = values.get("reasoning_parser"), model.dialect(template)
+    tokens: list[Token] = []
+    if host.read("backend") is None and (reasoning or not guided):
+        tokens += model.thinking(template, prompt, forced=guided)
+    tokens += model.words(text)
+    for index, call in enumerate(calls):
+        tokens += model.calling(index, call, dialect)
+    reads_calls = dialect is not None and values.get("tool_parser") == dialect
+    return list(parsers.parse(tokens, request, reasoning, reads_calls=reads_calls))
+
+
+def _through_harmony(request: Json, text: str, calls: list[Json]) -> list[Piece]:
+    """The client never sees the three tokens of a channel's header, nor those between messages."""
+    thought = [("reasoning", each) for each in model.split(model.THOUGHT)]
+    tokens = model.words(text)
+    for call in calls[:1] if request.get("tool_choice") != "none" else ():
+        tokens = model.calling(0, call, "harmony")
+    return [
+        *[HIDDEN] * 3,
+        *thought,
+        *[HIDDEN] * 6,
+        *parsers.parse(tokens, {}, None, reads_calls=True),
+    ]
 
 
 @dataclass(frozen=True)
@@ -120,36 +145,60 @@ class Reply:
     harmony: bool
 
     async def whole(self) -> Json:
-        steps = len([step async for step in self.executor.run(self.job)])
-        message: Json = {"role": "assistant", "content": "", "tool_calls": []}
-        message |= {"reasoning_content": None, "reasoning": None} | fields(self.job.tokens)
+        try:
+            steps = len([step async for step in self.executor.run(self.job)])
+        except Refusal as error:
+            raise replace(error, kind="internal_error") if self.harmony else error from None
+        if self.harmony and self.job.finish == "length":
+            self._parse_what_there_is()
+        message = parsers.message(self.job.tokens)
         choice = {"index": 0, "message": message, "finish_reason": self.job.finish}
         unset = ("logprobs", "stop_reason", "mm_embedding_handle", "disaggregated_params")
         choice |= dict.fromkeys(unset) | self._speed(len(self.job.tokens), steps)
         envelope = protocol.envelope(self.job.request, "chatcmpl", "chat.completion")
-        return envelope | {"choices": [choice], "usage": self._usage(), "prompt_token_ids": None}
+        return envelope | {"choices": [choice], "usage": self.usage, "prompt_token_ids": None}
 
     async def stream(self) -> AsyncIterator[str]:
-        envelope = protocol.envelope(self.job.request, "chatcmpl", "chat.completion.chunk")
-        done = count = 0
+        request, done, counter = self.job.request, 0, itertools.count(1)
+        envelope = protocol.envelope(request, "chatcmpl", "chat.completion.chunk")
+
+        def chunk(choice: Json) -> str:
+            usage = protocol.running_usage(request, self.job.prompt_tokens, done)
+            return protocol.event(
+                envelope | {"choices": [choice]} | ({} if self.harmony else usage)
+            )
+
         async for step in self.executor.run(self.job):
-            if not count:  # upstream's first line ends in a space
-                opening = {"choices": [{"index": 0, "delta": {"role": "assistant"}}]}
-                yield protocol.event(envelope | opening).replace("\n\n", " \n\n")
-            done, count = done + len(step), count + 1
-            choice: Json = {"index": 0, "delta": fields(step)}
-            if not self.harmony:
-                choice |= self._speed(done, count)
+            if not done:  # upstream's first line ends in a space
+                yield chunk({"index": 0, "delta": {"role": "assistant"}}).replace("\n\n", " \n\n")
+            done += len(step)
+            choice = {"index": 0, "delta": parsers.delta(step)}
+            choice |= {} if self.harmony else self._speed(done, next(counter))
             if done == len(self.job.tokens):
-                choice["finish_reason"] = self.job.finish
-            yield protocol.event(envelope | {"choices": [choice]})
-        if self.harmony or protocol.wants_usage(self.job.request):
-            yield protocol.event(envelope | {"choices": [], "usage": self._usage()})
+                yield chunk(choice | {"finish_reason": self.job.finish})
+            elif choice["delta"]:
+                yield chunk(choice)
+        if self.harmony or protocol.wants_usage(request):
+            yield protocol.event(envelope | {"choices": [], "usage": self.usage})
         yield protocol.DONE
 
-    def _usage(self) -> Json:
+    @property
+    def usage(self) -> Json:
         return protocol.usage(self.job.prompt_tokens, len(self.job.tokens))
 
     def _speed(self, tokens: int, steps: int) -> Json:
         known = steps and not self.harmony
         return {"avg_decoded_tokens_per_iter": tokens / steps if known else None}
+
+    def _parse_what_there_is(self) -> None:
+        """The adapter logs a warning whenever the library cannot parse a reply that was cut."""
+        harmony, encoding = importlib.import_module("openai_harmony"), model.vocabulary()
+        ids = encoding.encode(
+            f"<|channel|>analysis<|message|>{model.THOUGHT}", allowed_special="all"
+        )
+        try:
+            encoding.parse_messages_from_completion_tokens(
+                ids[: len(self.job.tokens)], role=harmony.Role.ASSISTANT
+            )
+        except harmony.HarmonyError as error:
+            host.log(f"Failed to parse harmony messages from tokens: {error}", "W")

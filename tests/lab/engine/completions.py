@@ -1,5 +1,6 @@
 """POST /v1/completions: no chat template and no adapter, so gpt-oss answers in raw harmony."""
 
+import json
 import re
 from collections.abc import AsyncIterator
 
@@ -20,18 +21,19 @@ MARKERS = {
 
 
 async def complete(executor: Executor, body: object) -> Json | AsyncIterator[str]:
-    fields = f"{protocol.SAMPLING} suffix detokenize return_context_logits"
-    request = protocol.validate(body, "prompt", fields)
+    request = protocol.validate(executor, "completions", body, "model", "prompt")
     prompts = request["prompt"]
     if isinstance(prompts, str) or isinstance(prompts[0], int):
         prompts = [prompts]
     envelope = protocol.envelope(request, "cmpl", "text_completion")
-    scripts = [_script(executor, request, prompt) for prompt in prompts]
-    jobs = [
-        (Generation(request, _length(prompt), tokens, ending["finish_reason"]), ending)
-        for prompt, (tokens, ending) in zip(prompts, scripts, strict=True)
-    ]
-    usage = protocol.usage(sum(map(_length, prompts)), sum(len(tokens) for tokens, _ in scripts))
+    count, jobs = executor.tokenizer.count, []
+    for prompt in prompts:
+        length = count(prompt) if isinstance(prompt, str) else len(prompt)
+        tokens, ending = _script(executor, request, prompt, length)
+        jobs.append((Generation(request, length, tokens, ending["finish_reason"]), ending))
+    usage = protocol.usage(
+        sum(job.prompt_tokens for job, _ in jobs), sum(len(job.tokens) for job, _ in jobs)
+    )
     if request.get("stream"):
         return _stream(executor, request, jobs, envelope, usage)
     choices = []
@@ -58,19 +60,18 @@ async def _stream(
             done, count = done + len(step), count + 1
             choice = _choice(request, index, step, done / count)
             choice |= ending if done == len(job.tokens) else {}
-            yield protocol.event(envelope | {"choices": [choice]})
+            running = protocol.running_usage(request, job.prompt_tokens, done)
+            yield protocol.event(envelope | {"choices": [choice]} | running)
     if protocol.wants_usage(request):
         yield protocol.event(envelope | {"choices": [], "usage": usage})
     yield protocol.DONE
 
 
-def _length(prompt: str | list[int]) -> int:
-    return len(model.split(prompt) if isinstance(prompt, str) else prompt)
-
-
-def _script(executor: Executor, request: Json, prompt: str | list[int]) -> tuple[list[str], Json]:
+def _script(
+    executor: Executor, request: Json, prompt: str | list[int], length: int
+) -> tuple[list[str], Json]:
     """The tokens of one reply, and the fields that say why it ended."""
-    if not executor.admit(_length(prompt)):
+    if not executor.admit(length):
         return [], {"finish_reason": "stop", "stop_reason": None}
     harmony = executor.config["model_type"] == "gpt_oss"
     if not isinstance(prompt, str):
@@ -81,7 +82,7 @@ def _script(executor: Executor, request: Json, prompt: str | list[int]) -> tuple
         tokens = _harmony(request, prompt, executor.greedy)
     else:
         tokens = model.answer(request, prompt, None, greedy=executor.greedy)
-    limit = min(model.limit(request), executor.context - _length(prompt))
+    limit = min(model.limit(request), executor.context - length)
     stops = request.get("stop_token_ids") or []
     for position, token in enumerate(tokens[:limit]):
         if MARKERS.get(token) in stops:
@@ -99,7 +100,9 @@ def _harmony(request: Json, prompt: str, greedy: bool) -> list[str]:
     result = re.fullmatch(r"functions\.\S+ to=assistant.*<\|message\|>(.*)<\|end\|>", last, re.S)
     tool = re.search(r"namespace functions \{.*?type ([\w-]+) = \((.*?)\) => any", prompt, re.S)
     if tool and not result:
-        arguments = model.tool_arguments(re.findall(r"^(?!_:)(\w+): ", tool[2], re.M))
+        arguments = json.dumps(
+            model.example({"required": re.findall(r"^(?!_:)(\w+): ", tool[2], re.M)})
+        )
         call = f"commentary to=functions.{tool[1]} <|constrain|>json<|message|>{arguments}<|call|>"
         return model.split(opening + call)
     answer = model.answer(request, last, result[1] if result else None, greedy=greedy)

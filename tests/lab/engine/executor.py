@@ -16,6 +16,7 @@ from .channel import Channel
 from .host import Json
 from .metrics import Metrics
 from .server import Refusal
+from .tokenizer import Tokenizer
 
 STEP_SECONDS = 0.005
 ACCEPTANCE = 0.85  # the chance that a draft token is right, given that the one before was
@@ -33,8 +34,10 @@ class Generation:
 
 
 class Executor:
-    def __init__(self, arguments: Arguments, config: Json, kv: Json, ranks: Channel) -> None:
-        self.arguments, self.config = arguments, config
+    def __init__(
+        self, arguments: Arguments, config: Json, kv: Json, ranks: Channel, found: Tokenizer | None
+    ) -> None:
+        self.arguments, self.config, self._tokenizer = arguments, config, found
         self.metrics = Metrics(arguments)
         self._kv, self._ranks = kv, ranks
         self._block = arguments.block("kv_cache_config").get("tokens_per_block", 32)
@@ -42,8 +45,10 @@ class Executor:
         self._active = self._scheduled = self._used_blocks = self._iteration = 0
         self._reduced = self._recorded = 0.0
         self._iterations: collections.deque[Json] = collections.deque(maxlen=1000)
+        self._collected: collections.deque[Json] = collections.deque(maxlen=1000)
+        self._prefilling = False
         self.context: int = arguments.values.get("max_seq_len") or config["max_position_embeddings"]
-        if self.context > kv["kv_tokens"]:
+        if self.context > kv["kv_tokens"] > 0:
             self.context = kv["kv_tokens"]
             host.log(f"Adjusted max_seq_len to {self.context}", "W")
 
@@ -52,6 +57,12 @@ class Executor:
         self._turn, self._room = asyncio.Lock(), asyncio.Condition()
         self._batch = asyncio.Semaphore(self.arguments.values["max_batch_size"])
         self._other_users = asyncio.ensure_future(self._serve_other_users())
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if self._tokenizer is None:
+            raise Refusal("'NoneType' object has no attribute 'tokenizer'")
+        return self._tokenizer
 
     @property
     def greedy(self) -> bool:
@@ -69,12 +80,6 @@ class Executor:
                 f"The sum of prompt length ({prompt_tokens}.0), query length (0) "
                 f"should not exceed max_num_tokens ({limit})"
             )
-        if (left := self.context - prompt_tokens) <= 0:
-            raise Refusal(
-                f"`default_max_tokens` ({left}) must be greater than 0, `default_max_tokens` "
-                f"({left}) = max_seq_len ({self.context}) - `splited_prompt_len` ({prompt_tokens})"
-                " - `query_token_len` (0)"
-            )
         if (beams := int(values.get("max_beam_width", 1))) > 1:  # no test asks for beam search
             raise Refusal(
                 f"Request beam width 1 is not equal to max_beam_width {beams}. "
@@ -88,14 +93,24 @@ class Executor:
         return zombie != "empty"
 
     async def run(self, job: Generation) -> AsyncIterator[list[Any]]:
-        """Yields the tokens of each decoding step, and notes the outcome in requests.jsonl."""
+        """Yields the tokens of each decoding step, and notes the outcome in requests.jsonl.
+
+        The worker refuses a prompt that is over the context, so a stream has begun by then.
+        """
+        if (left := self.context - job.prompt_tokens) <= 0:
+            raise Refusal(
+                f"`default_max_tokens` ({left}) must be greater than 0, `default_max_tokens` "
+                f"({left}) = max_seq_len ({self.context}) - `splited_prompt_len` "
+                f"({job.prompt_tokens}) - `query_token_len` (0)"
+            )
         if not job.tokens:
             return
         times, done = [time.monotonic()], 0
         try:
             if host.fault("zombie") is not None:
                 await asyncio.Event().wait()
-            await asyncio.sleep(float(host.fault("busy") or 0))
+            await _wait_out("busy")
+            await _wait_out("long-prefill")
             async with self._place(job.prompt_tokens + len(job.tokens)):
                 times.append(time.monotonic())
                 await asyncio.shield(self._all_reduce())
@@ -112,21 +127,24 @@ class Executor:
 
     async def read_iterations(self) -> list[Json]:
         """Drains the records. Upstream's wait for the first one blocks its whole event loop."""
-        if not self._iterations and (self._scheduled or host.fault("busy") is not None):
+        if self.metrics.reads_iterations and self.arguments.has(
+            "records only after a request ends"
+        ):
+            return _drain(self._collected)
+        working = self._scheduled or host.fault("busy") is not None
+        if not self._iterations and working and not self._prefilling:
             await asyncio.sleep(0.3)
         elif not self._iterations:
             time.sleep(STATS_SECONDS)
-        drained = self._drain()
+        drained = _drain(self._iterations)
         await asyncio.sleep(STATS_SECONDS)
         return drained
-
-    def _drain(self) -> list[Json]:
-        return [self._iterations.popleft() for _ in range(len(self._iterations))]
 
     def _measure(self, job: Generation, times: list[float]) -> None:
         self.metrics.finished(job.finish, job.prompt_tokens, len(job.tokens), times)
         if self.metrics.reads_iterations:
-            self.metrics.iterated(self._drain())
+            self._collected += (records := _drain(self._iterations))
+            self.metrics.iterated(records)
 
     @contextlib.asynccontextmanager
     async def _place(self, tokens: int) -> AsyncIterator[None]:
@@ -157,6 +175,9 @@ class Executor:
         due, slow = time.monotonic() + cost, host.fault("slow-stream")
         for step in itertools.count():
             await asyncio.sleep(due - time.monotonic())
+            if self._prefilling:
+                await _wait_out("long-prefill")
+                due = time.monotonic()
             self._record_iteration(gain, float(slow or 0))
             yield min(stop := 1 + int(step * gain), length)
             if stop >= length:
@@ -183,9 +204,11 @@ class Executor:
         if now - self._recorded < (0.9 * slow or STEP_SECONDS / 2):
             return
         self._recorded, self._iteration = now, self._iteration + 1
+        drafts, batch = self.arguments.draft_length, max(self._scheduled, 1)
+        if self.arguments.values.get("print_iter_log"):
+            self._log_iteration(batch, (slow or STEP_SECONDS) * 1000)
         if not self.arguments.values.get("enable_iter_perf_stats"):
             return
-        drafts, batch = self.arguments.draft_length, max(self._scheduled, 1)
         speculation = {
             "numDraftTokens": drafts * batch,
             "numAcceptedTokens": round((gain - 1) * batch),
@@ -219,11 +242,35 @@ class Executor:
             }
         )
 
+    def _log_iteration(self, batch: int, milliseconds: float) -> None:
+        times = f"host_step_time = {milliseconds}ms, prev_device_step_time = {milliseconds}ms"
+        times += f", timestamp = {time.strftime('%Y-%m-%d %H:%M:%S')}"
+        total = f"currank_total_requests = {self._active}/{self._active}"
+        if self.arguments.has("short iteration log"):
+            used = f"kv_cache_util = {self._used_blocks / self._blocks:.3f}"
+            rest = f"num_scheduled_requests = {batch}, {used}, {total}, {times}"
+        else:
+            rest = f"{total}, {times}, num_scheduled_requests: {batch}"
+        states = {"num_ctx_requests": 0, "num_ctx_tokens": 0, "num_generation_tokens": batch}
+        host.log(f"iter = {self._iteration}, global_rank = 0, rank = 0, {rest}, states = {states}")
+
     async def _serve_other_users(self) -> None:
+        """Their requests are long ones: the engine iterates, and none of them finishes."""
         while True:
             await asyncio.sleep(0.25)
-            if host.fault("busy") is not None and host.fault("zombie") is None:
-                started = time.monotonic()
+            self._prefilling = host.fault("long-prefill") is not None
+            stopped = self._prefilling or host.fault("zombie") is not None
+            if host.fault("busy") is not None and not stopped:
                 await self._all_reduce()
                 self._record_iteration(1)
-                self._measure(Generation({}, 1, ["x"], "stop"), [started, started, self._recorded])
+
+
+def _drain(records: collections.deque[Json]) -> list[Json]:
+    return [records.popleft() for _ in range(len(records))]
+
+
+async def _wait_out(fault: str) -> None:
+    """Waits for as many seconds as the fault says, or until it is cleared."""
+    started = time.monotonic()
+    while (left := started + float(host.fault(fault) or 0) - time.monotonic()) > 0:
+        await asyncio.sleep(min(left, 0.25))

@@ -8,13 +8,16 @@ fail-start    this host's rank prints the content and exits 1
 worker-error  this host's rank logs the content as its exception, and the group hangs
 log           prints the content, at the start or when it is written, and goes on
 zombie        HTTP lives on with no generation: hang, empty, 400 or 503. A start clears it
-busy          each request queues for that many seconds while other users' requests go on
+busy          each request queues for that many seconds behind long ones, which never finish
+long-prefill  each request waits that many seconds for one iteration, which reads a long prompt
 slow-stream   each token after the first takes that many seconds, until the fault is cleared
 cut-stream    a stream's connection closes after its first token
 garbage       every answer is a row of exclamation marks, as when a kernel gives NaN
 prefill-oom   a prompt of over 500 tokens runs out of GPU memory
 unguided      guided decoding is set up, but constrains nothing
 bad-draft     no draft token is accepted
+script        the model's words and tool calls (see `model`)
+record        each request's body is added to bodies.jsonl
 nccl-socket   NCCL falls back to sockets although /dev/infiniband is there
 p2p-hang      a collective between one host's GPUs hangs, unless NCCL_P2P_DISABLE=1
 """

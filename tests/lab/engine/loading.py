@@ -32,13 +32,15 @@ def load(
         raise Fatal("RuntimeError: CUDA error: invalid device ordinal")
     if arguments.ranks > 1:
         _start_nccl(rank, arguments.ranks)
-    config = weights.load(Path(folder), tokenizer=True)
-    models = [config, weights.load(Path(draft), tokenizer=False)] if draft else [config]
+    config = weights.load(arguments, Path(folder))
+    models = [config, weights.load(arguments, Path(draft))] if draft else [config]
     gpu = host.gpus()[local_rank]
     _check_fit(arguments, config, float(gpu["compute_cap"]))
     share = memory.Share(gpu)
     share.take_for_model(sum(each["bytes"] for each in models) // arguments.ranks)
     _phases(arguments, float(host.fault("slow-load") or LOAD_SECONDS))
+    if arguments.command == "embeddings":
+        return {"config": config, "kv": share.without_kv_cache()}
     return {"config": config, "kv": share.take_for_kv_cache(arguments, models, least)}
 
 
@@ -47,7 +49,8 @@ def _check_fit(arguments: Arguments, config: Json, compute_cap: float) -> None:
         raise Fatal(f"ValueError: Unknown architecture for AutoModelForCausalLM: {arguments.model}")
     if config["num_attention_heads"] % arguments.values["tensor_parallel_size"]:
         raise Fatal("AssertionError: assert self.num_heads % tp_size == 0")
-    if arguments.model.endswith("FP4") and compute_cap < 10:
+    emulated = compute_cap == 9 and arguments.has("NVFP4 on Hopper")
+    if arguments.model.endswith("FP4") and compute_cap < 10 and not emulated:
         raise Fatal("RuntimeError: Arch unsupported for CUTLASS FP4 GEMM")
     if arguments.block("moe_config").get("backend") == "TRTLLM" and compute_cap >= 12:
         raise Fatal("NotImplementedError: TRTLLMGenFusedMoE does not support SM120 and above.")

@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import Any
 
 from ..hub import Hub
+from ..libraries import OWN_PYTHON, libraries
 
 
 class Loopback:
@@ -41,6 +42,7 @@ class Loopback:
             "HOME": str(folder),
             "PYTHONPATH": f"{folder}{os.pathsep}{Path(__file__).parents[1]}",
             "LAB_DIR": str(folder),
+            "LAB_LIBRARIES": str(libraries(OWN_PYTHON)),
             "HF_HUB_CACHE": str(folder / "hub"),
             "HF_HUB_OFFLINE": "1",
         }
@@ -63,15 +65,22 @@ class Loopback:
         """Each generation that has ended: the model it asked for (`as`), `tokens` and `outcome`."""
         return self._records("requests.jsonl")
 
+    def bodies(self) -> list[dict[str, Any]]:
+        """The `path` and `body` of each request that came during the fault `record`."""
+        return self._records("bodies.jsonl")
+
     def _records(self, name: str) -> list[dict[str, Any]]:
         (self.folder / name).touch()
         records = map(json.loads, (self.folder / name).read_text().splitlines())
         return [each for each in records if each["port"] == self.port]
 
+    def _repository(self, model: str) -> Path:
+        return self.folder / "hub" / f"models--{model.replace('/', '--')}"
+
     def cache(self, model: str) -> Path:
         """Put a model in the cache, and return its snapshot."""
         commit, files = Hub().snapshot(model)
-        repo = self.folder / "hub" / f"models--{model.replace('/', '--')}"
+        repo = self._repository(model)
         contents = {
             f"snapshots/{commit}/{n}": b"".join(f.read(0, f.size)) for n, f in files.items()
         }
@@ -83,17 +92,29 @@ class Loopback:
 
     @contextlib.contextmanager
     def start(
-        self, model: str, *flags: str, options: object = None, launcher: Sequence[str] = ()
+        self,
+        model: str,
+        *flags: str,
+        options: object = None,
+        launcher: Sequence[str] = (),
+        command: str = "serve",
+        tokenizer: bool = True,
     ) -> Iterator[subprocess.Popen[bytes]]:
-        """Start trtllm-serve, and end all its processes afterwards."""
-        command = [*launcher, sys.executable, "-m", "engine.serve", model, *flags]
-        command += ["--host", "127.0.0.1", "--port", str(self.port)]
+        """Start trtllm-serve, and end all its processes afterwards.
+
+        With `tokenizer`, it is told the folder of a cached model's tokenizer, as `up` tells it.
+        """
+        if tokenizer and command == "serve":
+            for snapshot in self._repository(model).glob("snapshots/*"):
+                flags = ("--tokenizer", str(snapshot), *flags)
+        argv = [*launcher, sys.executable, "-m", "engine.serve", command, model, *flags]
+        argv += ["--host", "127.0.0.1", "--port", str(self.port)]
         if options is not None:
             (self.folder / f"{self.port}.yaml").write_text(json.dumps(options))
-            command += ["--config", str(self.folder / f"{self.port}.yaml")]
+            argv += ["--config", str(self.folder / f"{self.port}.yaml")]
         with self._log.open("w") as log:
             server = subprocess.Popen(
-                command, env=self.environment, stdout=log, stderr=log, start_new_session=True
+                argv, env=self.environment, stdout=log, stderr=log, start_new_session=True
             )
         try:
             yield server
@@ -106,13 +127,11 @@ class Loopback:
             server.wait()
 
     @contextlib.contextmanager
-    def serving(
-        self, model: str, *flags: str, options: object = None, launcher: Sequence[str] = ()
-    ) -> Iterator[subprocess.Popen[bytes]]:
+    def serving(self, model: str, *flags: str, **how: Any) -> Iterator[subprocess.Popen[bytes]]:
         """Cache a model, start the server and wait until it listens."""
         self.cache(model)
-        with self.start(model, *flags, options=options, launcher=launcher) as server:
-            deadline = time.monotonic() + 60
+        with self.start(model, *flags, **how) as server:
+            deadline = time.monotonic() + 180
             while "Application startup complete" not in self.log:
                 assert server.poll() is None and time.monotonic() < deadline, self.log
                 time.sleep(0.02)

@@ -35,6 +35,9 @@ class Share:
     def take_for_model(self, weights: int) -> None:
         self._take(weights + OVERHEAD, "Model")
 
+    def without_kv_cache(self) -> Json:
+        return {"kv_tokens": 0, "kv_bytes": 0, "gpu_bytes": self._bytes}
+
     def take_for_kv_cache(
         self, arguments: Arguments, models: list[Json], least: Callable[[int], int]
     ) -> Json:

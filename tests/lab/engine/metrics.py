@@ -21,9 +21,9 @@ class Metrics:
     def __init__(self, arguments: Arguments) -> None:
         # 1.3 drains the iteration records itself, whenever a request finishes.
         enabled = bool(arguments.values.get("return_perf_metrics"))
-        self.reads_iterations = enabled and arguments.version != "1.2.1"
+        self.reads_iterations = enabled and arguments.has("reads its own iteration records")
         # The load, token and draft series came in April 2026. Whether rc12 has them is not known.
-        self._full = arguments.version not in ("1.2.1", "1.3.0rc12")
+        self._full = arguments.has("token and load metrics")
         names = ("pytorch", arguments.name) if self._full else ("undefined", "undefined")
         self._labels = 'engine_type="{}",model_name="{}"'.format(*names)
         self._families: dict[str, dict[str, float]] = collections.defaultdict(dict)

@@ -4,33 +4,24 @@ import json
 import os
 import time
 
+from . import verdicts
+from .executor import Executor
 from .host import Json
 from .server import Invalid, Refusal
 
 DONE = "data: [DONE]\n\n"
-SAMPLING = """
-    frequency_penalty logit_bias logprobs max_tokens n presence_penalty seed stop stream
-    stream_options temperature top_p user best_of use_beam_search top_k top_p_min min_p
-    repetition_penalty length_penalty early_stopping stop_token_ids include_stop_str_in_output
-    ignore_eos min_tokens skip_special_tokens spaces_between_special_tokens truncate_prompt_tokens
-    add_special_tokens response_format echo lora_request disaggregated_params prompt_ignore_length
-"""
-FORMATS = {  # each type of response_format, and the field that it needs
-    **dict.fromkeys(("text", "json_object", "structural_tag")),
-    **{"json": "schema", "json_schema": "json_schema", "regex": "regex", "ebnf": "ebnf"},
-}
+NEEDS = {"json": "schema", "json_schema": "json_schema", "regex": "regex", "ebnf": "ebnf"}
 
 
-def validate(request: object, required: str, fields: str) -> Json:
+def validate(executor: Executor, route: str, request: object, *required: str) -> Json:
     if not isinstance(request, dict):
         raise Invalid("model_attributes_type", "Input should be a valid dictionary")
-    for name in ("model", required):
-        if request.get(name) is None:
+    for name in required:
+        if name not in request:
             raise Invalid("missing", "Field required", name)
-    if not isinstance(request["model"], str):
-        raise Invalid("string_type", "Input should be a valid string", "model")
-    for name in request.keys() - {"model", required, *fields.split()}:
-        raise Invalid("extra_forbidden", "Extra inputs are not permitted", name)
+    for refused in verdicts.refusals(executor.arguments.version, route, request):
+        kind = "value_error" if refused.kinds else "extra_forbidden"
+        raise Invalid(kind, refused.reason, *refused.path)
     if request.get("stream_options") is not None and not request.get("stream"):
         raise Invalid("value_error", "stream_options can only be set if stream is true")
     _check_format(request.get("response_format") or {"type": "text"})
@@ -41,9 +32,8 @@ def validate(request: object, required: str, fields: str) -> Json:
 
 
 def _check_format(wanted: Json) -> None:
-    if (kind := wanted.get("type")) not in FORMATS:
-        raise Invalid("literal_error", "Input should be 'text' or 'json'", "response_format")
-    if (needed := FORMATS[kind]) and wanted.get(needed) is None:
+    kind = wanted.get("type", "")
+    if (needed := NEEDS.get(kind)) and wanted.get(needed) is None:
         raise Refusal(
             f"response_format.{needed} is required for response_format.type == {kind!r}, "
             "but got None."
@@ -53,6 +43,12 @@ def _check_format(wanted: Json) -> None:
 def wants_usage(request: Json) -> bool:
     options = request.get("stream_options")
     return options is not None and options.get("include_usage", True)
+
+
+def running_usage(request: Json, prompt_tokens: int, tokens: int) -> Json:
+    """The usage that each chunk of a stream has, if that was asked for."""
+    wanted = wants_usage(request) and request["stream_options"].get("continuous_usage_stats")
+    return {"usage": usage(prompt_tokens, tokens)} if wanted else {}
 
 
 def event(data: Json) -> str:

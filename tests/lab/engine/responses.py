@@ -6,16 +6,12 @@ import os
 import time
 from collections.abc import AsyncIterator
 
-from . import chat, protocol
+from . import chat, parsers, protocol
+from .arguments import Arguments
 from .executor import Executor
 from .host import Json
 from .server import Refusal
 
-FIELDS = """
-    background include instructions max_output_tokens max_tool_calls metadata parallel_tool_calls
-    previous_response_id prompt reasoning service_tier store stream temperature text tool_choice
-    tools top_logprobs top_p truncation user request_id
-"""
 CAPACITY = 16
 
 
@@ -28,16 +24,21 @@ class Responses:
         self._enabled = not os.environ.get("TRTLLM_RESPONSES_API_DISABLE_STORE") and not workers
 
     async def create(self, body: object) -> Json | AsyncIterator[str]:
-        request = protocol.validate(body, "input", FIELDS)
+        request = protocol.validate(self._executor, "responses", body, "model", "input")
         previous, turns = request.get("previous_response_id"), request["input"]
         turns = [{"role": "user", "content": turns}] if isinstance(turns, str) else turns
-        turns = [{"role": "user", **turn} for turn in turns]
+        turns = [_turn(item, self._executor.arguments) for item in turns]
         if previous is not None and self._enabled:
             turns = self._load(previous)[1] + turns
-        tools = [{"function": tool} for tool in request.get("tools", ())]
+        if request.get("instructions"):
+            turns.insert(0, {"role": "system", "content": request["instructions"]})
+        offered = request.get("tools", ())
+        tools = [{"function": tool} for tool in offered if tool.get("type") == "function"]
         as_chat = {"model": request["model"], "messages": turns, "tools": tools}
         as_chat |= {"max_tokens": request.get("max_output_tokens")}
         as_chat |= {"temperature": request.get("temperature")}
+        if wanted := (request.get("text") or {}).get("format"):
+            as_chat["response_format"] = {"type": wanted["type"], "schema": wanted.get("schema")}
         harmony = chat.uses_harmony(self._executor)
         reply = await chat.prepare(self._executor, as_chat, harmony=harmony)
         reply.job.measured = False
@@ -80,7 +81,7 @@ class Responses:
         return self._stored[identity]
 
     def _finish(self, request: Json, reply: chat.Reply, response: Json) -> Json:
-        said = chat.fields(reply.job.tokens)
+        said = parsers.message(reply.job.tokens)
         status = "incomplete" if reply.job.finish == "length" else "completed"
         response = response | {"output": _output(said), "status": status}
         if self._enabled and request.get("store", True):
@@ -91,7 +92,7 @@ class Responses:
         return response
 
     async def _stream(self, request: Json, reply: chat.Reply, response: Json) -> AsyncIterator[str]:
-        """Named events, and no [DONE]. The id is in the first, before any token."""
+        """Named events, and no [DONE]. As upstream's, only the last of them has the tool calls."""
         numbers = itertools.count()
 
         def event(kind: str, **data: object) -> str:
@@ -100,14 +101,35 @@ class Responses:
 
         yield event("created", response=response)
         yield event("in_progress", response=response)
-        item = _message("")
+        item = _message("") | {"id": ""}
         place = {"item_id": item["id"], "output_index": 0, "content_index": 0}
         yield event("output_item.added", item=item | {"content": []}, output_index=0)
         yield event("content_part.added", part=item["content"][0], **place)
         async for step in self._executor.run(reply.job):
-            if text := chat.fields(step).get("content"):
+            if text := parsers.delta(step).get("content"):
                 yield event("output_text.delta", delta=text, logprobs=[], **place)
         yield event("completed", response=self._finish(request, reply, response))
+
+
+def _turn(item: Json, arguments: Arguments) -> Json:
+    """Older versions take every item of type `message` for one of the model's own."""
+    match item.get("type"):
+        case None:
+            return item
+        case "message":
+            role = item["role"] if arguments.has("responses keep roles") else "assistant"
+            content = item["content"]
+            if isinstance(content, str) and not arguments.has("responses keep roles"):
+                raise Refusal("string indices must be integers, not 'str'")
+            text = content if isinstance(content, str) else content[0]["text"]
+            return {"role": role, "content": text}
+        case "reasoning":
+            return {"role": "assistant"}
+        case "function_call":
+            return {"role": "function", "content": item["arguments"]}
+        case "function_call_output":
+            return {"role": "tool", "content": item["output"]}
+    raise Refusal(f"Unsupported input item type: {item['type']}, item: {item}")
 
 
 def _message(text: str) -> Json:
@@ -121,7 +143,7 @@ def _output(said: Json) -> list[Json]:
     if thought := said.get("reasoning") or said.get("reasoning_content"):
         item = {"id": f"rs_{os.urandom(16).hex()}", "type": "reasoning", "summary": []}
         output.append(item | {"content": [{"type": "reasoning_text", "text": thought}]})
-    if "content" in said:
-        output.append(_message(said["content"]))
+    if said["content"].strip():
+        output.append(_message(said["content"].strip()))
     calls = said.get("tool_calls", ())
     return output + [{"type": "function_call", "call_id": c["id"], **c["function"]} for c in calls]

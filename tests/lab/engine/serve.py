@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import asdict
 
-from . import api, channel, host, server
+from . import api, channel, host, server, tokenizer
 from .arguments import Arguments, UsageError, parse
 from .executor import Executor
 from .host import Fatal, Json, log, say
@@ -30,11 +30,13 @@ def serve(argv: list[str]) -> None:
     start |= {"ranks": arguments.ranks, "model": arguments.name, "port": host.port}
     start["gpus"] = [gpu["index"] for gpu in host.gpus()]
     offset = host.record("starts.jsonl", start, room=100)
+    named = tokenizer.named(arguments)
     with _bind(arguments) as listener, _ranks(arguments.ranks) as ranks:
         loaded = _load(ranks, arguments)
+        found = named or tokenizer.of_model(arguments)
         with (host.LAB / "starts.jsonl").open("r+b") as starts:  # fills the record's padding
             os.pwrite(starts.fileno(), json.dumps(start | loaded["kv"]).encode(), offset)
-        executor = Executor(arguments, loaded["config"], loaded["kv"], ranks)
+        executor = Executor(arguments, loaded["config"], loaded["kv"], ranks, found)
         asyncio.run(_listen(listener, executor))
 
 

@@ -109,11 +109,15 @@ class Connection:
 
     async def _stream(self, events: AsyncIterator[str]) -> None:
         cut = host.fault("cut-stream") is not None
-        async for event in events:
-            data = event.encode()
-            self._write(b"%x\r\n%b\r\n" % (len(data), data))
-            if cut and '"role"' not in event:
-                self.close()
+        try:
+            async for event in events:
+                data = event.encode()
+                self._write(b"%x\r\n%b\r\n" % (len(data), data))
+                if cut and '"role"' not in event:
+                    self.close()
+        except Refusal as error:  # the status has gone out, so uvicorn can only hang up
+            say(f"ERROR:    Exception in ASGI application\nRequestError: {error.message}")
+            self.close()
         self._write(b"0\r\n\r\n")
 
     def _write(self, data: bytes) -> None:

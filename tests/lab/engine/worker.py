@@ -77,8 +77,9 @@ class Rank:
             return loading.load(
                 arguments, order["folder"], order["draft"], self.number, self._least
             )
-        folder = weights.resolve(arguments.model, arguments.values.get("revision"))
-        return {"folder": folder, "draft": arguments.draft and weights.resolve(arguments.draft)}
+        folder = weights.resolve(arguments, arguments.model, arguments.values.get("revision"))
+        draft = arguments.draft and weights.resolve(arguments, arguments.draft)
+        return {"folder": folder, "draft": draft}
 
 
 def _print_injected_lines() -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 DRIVER = {
     "/var/lib/lab": ("/lab", "rw"),
+    "/usr/lib/lab/libraries": ("/lab-libraries", "rw"),
     "/usr/lib/libcuda.so.1": ("/usr/lib/libcuda.so.1", "ro"),
     "/usr/bin/nvidia-smi": ("/usr/bin/nvidia-smi", "ro"),
 }

@@ -11,26 +11,31 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from .tokenizers import FAMILIES
+
 GATED = "nvidia/Llama-3.1-8B-Instruct-FP8"
 TAGGED, TAG = "TinyLlama/TinyLlama-1.1B-Chat-v1.0", "v0.9"
 TOO_LARGE = "lab/Too-Large"
 SHARD_BYTES = 64 * 1024
 CHUNK = 1 << 20
 
-# architecture, model_type, heads, KV heads, layers, context, shards
+QWEN3, QWEN3_MOE = ("Qwen3ForCausalLM", "qwen3"), ("Qwen3MoeForCausalLM", "qwen3_moe")
+LLAMA, GPT_OSS = ("LlamaForCausalLM", "llama"), ("GptOssForCausalLM", "gpt_oss")
+EAGLE3 = ("LlamaForCausalLMEagle3", "llama")
+# architecture and model_type, tokenizer, heads, KV heads, layers, context, shards
 MODELS = {
-    "nvidia/Qwen3-235B-A22B-FP4": ("Qwen3MoeForCausalLM", "qwen3_moe", 64, 4, 94, 40960, 4),
-    "nvidia/Qwen3-235B-A22B-Eagle3": ("LlamaForCausalLMEagle3", "llama", 64, 4, 1, 40960, 1),
-    "nvidia/Qwen3-8B-FP8": ("Qwen3ForCausalLM", "qwen3", 32, 8, 36, 40960, 2),
-    "openai/gpt-oss-20b": ("GptOssForCausalLM", "gpt_oss", 64, 8, 24, 131072, 3),
-    "openai/gpt-oss-120b": ("GptOssForCausalLM", "gpt_oss", 64, 8, 36, 131072, 4),
-    "nvidia/gpt-oss-120b-Eagle3-long-context": (
-        "LlamaForCausalLMEagle3", "llama", 64, 8, 1, 131072, 1,
-    ),
-    GATED: ("LlamaForCausalLM", "llama", 32, 8, 32, 131072, 2),
-    TAGGED: ("LlamaForCausalLM", "llama", 32, 4, 22, 2048, 2),
-    TOO_LARGE: ("LlamaForCausalLM", "llama", 128, 8, 126, 131072, 4),
-}  # fmt: skip
+    "nvidia/Qwen3-235B-A22B-FP4": (QWEN3_MOE, "qwen3", 64, 4, 94, 40960, 4),
+    "nvidia/Qwen3-235B-A22B-Eagle3": (EAGLE3, None, 64, 4, 1, 40960, 1),
+    "nvidia/Qwen3-8B-FP8": (QWEN3, "qwen3", 32, 8, 36, 40960, 2),
+    "Qwen/Qwen3-Coder-30B-A3B-Instruct-FP8": (QWEN3_MOE, "qwen3-coder", 32, 4, 48, 262144, 4),
+    "Qwen/Qwen3-Embedding-0.6B": (QWEN3, "qwen3", 16, 8, 28, 32768, 1),
+    "openai/gpt-oss-20b": (GPT_OSS, "gpt-oss", 64, 8, 24, 131072, 3),
+    "openai/gpt-oss-120b": (GPT_OSS, "gpt-oss", 64, 8, 36, 131072, 4),
+    "nvidia/gpt-oss-120b-Eagle3-long-context": (EAGLE3, None, 64, 8, 1, 131072, 1),
+    GATED: (LLAMA, "llama3", 32, 8, 32, 131072, 2),
+    TAGGED: (LLAMA, "llama2", 32, 4, 22, 2048, 2),
+    TOO_LARGE: (LLAMA, "llama3", 128, 8, 126, 131072, 4),
+}
 # More models, from extra/*.json: {"org/name": {"FILE": content}}. The content is text, a JSON
 # document, or a number, which is the size of a weights file.
 EXTRA = {
@@ -106,7 +111,7 @@ def _extra(label: str, content: object) -> File:
 def files_of(repo: str, revision: str, shard_bytes: int) -> dict[str, File]:
     if repo in EXTRA:
         return {name: _extra(f"{repo}/{name}", each) for name, each in EXTRA[repo].items()}
-    architecture, model_type, heads, kv_heads, layers, context, count = MODELS[repo]
+    (architecture, model_type), family, heads, kv_heads, layers, context, count = MODELS[repo]
     files = {
         ".gitattributes": File(b"*.safetensors filter=lfs diff=lfs merge=lfs -text\n"),
         "README.md": File(f"# {repo}\n\nA stand-in, at {revision}.\n".encode()),
@@ -120,7 +125,7 @@ def files_of(repo: str, revision: str, shard_bytes: int) -> dict[str, File]:
             max_position_embeddings=context,
         ),
     }
-    if "Eagle3" in architecture:  # a draft is one small file, and borrows the model's tokenizer
+    if not family:  # a draft is one small file, and borrows the model's tokenizer
         return files | {"model.safetensors": _weights(repo, shard_bytes // 16)}
     size = 1 << 48 if repo == TOO_LARGE else shard_bytes
     shards = [f"model-{n + 1:05}-of-{count:05}.safetensors" for n in range(count)]
@@ -130,10 +135,12 @@ def files_of(repo: str, revision: str, shard_bytes: int) -> dict[str, File]:
         weight_map={f"model.layers.{n}.weight": name for n, name in enumerate(shards)},
     )
     files["generation_config.json"] = _document(do_sample=True)
-    files["tokenizer.json"] = _document(version="1.0", model={"type": "BPE"})
-    files["tokenizer_config.json"] = _document(chat_template="{{ messages }}")
+    # Tests of downloads ask for tiny shards, and get a tokenizer in proportion.
+    words = FAMILIES[family if shard_bytes >= SHARD_BYTES else "llama2"]
+    files["tokenizer.json"] = File(words.tokenizer)
+    files["tokenizer_config.json"] = _document(**words.config)
     if model_type == "gpt_oss":
-        files["chat_template.jinja"] = File(b"{{ messages }}\n")
+        files["chat_template.jinja"] = File(words.template.encode())
         files["original/config.json"] = _document(num_hidden_layers=layers)
         for name in ("original/model.safetensors", "metal/model.bin"):
             files[name] = _weights(f"{repo}/{name}", size * count)
