@@ -167,7 +167,7 @@ def test_a_changed_option_restarts_once_and_downloads_nothing(lab, spark):
     diff = stack.preview("--diff", offline=True).stdout
     assert "~ max_draft_len : 3 => 4" in " ".join(diff.split())
     changed = stack.up().own_changes.keys()
-    assert changed == {"model-cleanup", "model-activate", "model-ready"}
+    assert changed == {"model-cleanup", "model-activate"}
     assert draft_lengths(head)[starts - 1 :] == [3, 4]
     assert lab.internet.uplink_bytes() - downloaded < 10_000
     assert head.ssh(profiles).stdout == applied

@@ -96,7 +96,7 @@ def test_two_nodes_become_one_and_then_two_while_the_old_model_serves(lab, four)
     with stack.start_up() as up:
         for line in up.stdout:
             output += line
-            if "trtllm-send-image-spark-c created" in line and not served_meanwhile:
+            if "trtllm-send-image created" in line and not served_meanwhile:
                 served_meanwhile = models(host)
     assert up.returncode == 0, output
     assert served_meanwhile == [SMALL]
