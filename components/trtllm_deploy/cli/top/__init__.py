@@ -14,6 +14,7 @@ from ..deployment import Deployment
 from . import feeds, summary, view
 
 FIRST_REPORT_SECONDS = 20
+NO_TOKENS = "Tokens are counted only by a gateway, which `models` or `expose: lan` adds."
 
 
 def run(args: Namespace) -> int:
@@ -28,6 +29,8 @@ def run(args: Namespace) -> int:
             past = feeds.recorded(deployment, args.history)
         except Failure as error:
             past, report["note"] = {}, str(error)
+        if not deployment.has_gateway:
+            report["note"] = f"{report['note']} {NO_TOKENS}".strip()
         history = [summary.of(deployment, when, samples) for when, samples in past.items()]
         for feed in hosts.values():
             feed.heard.wait(FIRST_REPORT_SECONDS)

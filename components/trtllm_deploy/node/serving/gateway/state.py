@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from ... import protocol
 from ...host import ledger, link_key, system
 from ...protocol import Gateway, Grant, Route, Upstream, paths
-from ...protocol.errors import Failure
 from ..links import near_end, reports
 from ..links.reports import Report
 from . import FOLDER, config, haproxy, listening, routing, tls
@@ -37,9 +36,8 @@ def locked() -> Iterator[State | None]:
 
 
 def wanted(planned: Gateway, before: State | None, *, port: int | None = None) -> State:
-    if (grants := system.load(list[Grant], KEYS)) is None:
-        raise Failure(f"{KEYS} is missing. Run `pulumi up --refresh`.")
-    here = reports.here()
+    """A gateway whose keys were removed, as when it moves to another host, lets nobody in."""
+    grants, here = system.load(list[Grant], KEYS), reports.here()
     now = before.gateway if before else replace(planned, port=0, routes=[])
     addresses = listening.addresses(planned.listen) if planned.listen else []
     if planned.listen and planned.listen == now.listen:
@@ -51,10 +49,11 @@ def wanted(planned: Gateway, before: State | None, *, port: int | None = None) -
         planned,
         port=port or listening.port(planned, now.port, engines),
         addresses=addresses,
+        needs_key=planned.needs_key or grants is None,
         tls_names=names if planned.tls_names else [],
         routes=[_with_context(each, here) for each in routes],
     )
-    return State(planned, gateway, grants)
+    return State(planned, gateway, grants or [])
 
 
 def _report(upstream: Upstream, here: Report) -> Report | None:
