@@ -60,6 +60,8 @@ STACKS = {
     "spark": PAIR,
     "team": PAIR,
     "h100": (h100(),),
+    "agents": (h100(),),
+    "library": PAIR[:1],
     "gpt-oss": PAIR[:1],
     "spark4": (*PAIR, spark("spark-c", containerd_store=True), spark("spark-d")),
 }
