@@ -1,8 +1,10 @@
 """Preflight on a made-up host: programs give their real formats, and the hub is on loopback."""
 
+import errno
 import json
 import os
 import platform
+import pwd
 import socket
 import subprocess
 import sys
@@ -13,9 +15,9 @@ import pytest
 
 from lab import hub as lab_hub
 from trtllm_deploy.node import checks, protocol
-from trtllm_deploy.node.artifacts import cache
+from trtllm_deploy.node.artifacts import location
 from trtllm_deploy.node.checks import measure
-from trtllm_deploy.node.host import machine, system
+from trtllm_deploy.node.host import ledger, machine, system
 from trtllm_deploy.node.protocol import paths
 from trtllm_deploy.node.protocol.errors import Failure
 
@@ -135,12 +137,13 @@ def host(tmp_path, monkeypatch, hub):
     monkeypatch.setattr(system, "attempt", host.attempt)
     monkeypatch.setattr(system, "free_space", lambda path: host.free)
     monkeypatch.setattr(platform, "machine", lambda: "x86_64")
-    monkeypatch.setattr(cache, "home", lambda: tmp_path / "cache")
+    monkeypatch.setattr(location, "home", lambda: tmp_path / "cache")
+    monkeypatch.setattr(ledger, "account", lambda: pwd.getpwuid(os.getuid()))
     monkeypatch.setattr("trtllm_deploy.node.checks.RECHECK_SECONDS", 0)
     monkeypatch.setattr(machine, "PROC", tmp_path / "proc")
     monkeypatch.setattr(measure, "CDI", [tmp_path / "cdi"])
     monkeypatch.setattr(measure, "INFINIBAND", tmp_path / "infiniband")
-    for name in ("LEDGER", "UNITS", "MANIFESTS"):
+    for name in ("LEDGER", "UNITS", "MANIFESTS", "CONFIG"):
         monkeypatch.setattr(paths, name, tmp_path / name.lower())
     return host
 
@@ -279,7 +282,11 @@ def test_an_unusable_cache_is_named(host, monkeypatch):
     assert "a link to no folder" in host.refusal()
     (host.root / "unmounted").mkdir()
     assert host.warnings() == []
-    monkeypatch.setattr(os, "access", lambda *_: False)
+
+    def read_only(*_):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    monkeypatch.setattr(os, "fchown", read_only)
     assert "read-only" in host.refusal()
 
 

@@ -89,6 +89,7 @@ def page_cache_is_dropped(monkeypatch):
     monkeypatch.setattr(docker, "remove", lambda *_: None)
     monkeypatch.setattr(system, "attempt", lambda *_, **__: None)
     monkeypatch.setattr(Path, "write_text", lambda path, text: written.update({str(path): text}))
+    monkeypatch.setattr(ranks.sharing, "occupy", lambda _: None)
     ranks.make_room(replace(worker(), unified_memory=True))
     return written
 
@@ -161,7 +162,7 @@ EXPLAINED = {
     "triton-ptxas-sm121a": ("ptxas fatal   : Value 'sm_121a' is not defined", "TRITON_PTXAS_PATH"),
     "disk-full-is-only-a-warning": ("UserWarning: Not enough free disk space to", "Free some"),
     "option-key-rejected": ("_TrtLLM got invalid argument: enable_autotuner", "`options`"),
-    "prompt-longer-than-max-num-tokens": ("should not exceed max_num_tokens (8)", "maxNumTokens"),
+    "prompt-longer-than-max-num-tokens": ("should not exceed max_num_tokens (8)", "contextLength"),
     "harmony-vocab-missing": ("%s error downloading or loading vocab file", "TIKTOKEN"),
 }
 

@@ -155,6 +155,13 @@ def test_a_custom_loader_may_read_any_format(findings):
     assert findings(replace(server, custom_loader=True), models=models) == []
 
 
+def test_a_model_on_demand_has_to_fit_only_beside_those_that_always_run(findings):
+    one, other = (replace(CHAT, on_demand=True, ports=[port]) for port in (8001, 8003))
+    assert findings(one, other, CODE) == []
+    (full,) = findings(one, other, replace(CODE, memory_share=30 * GB))
+    assert "30.0 GB + 50.0 GB" in full
+
+
 def long(length, needs=CHAT, **context):
     return replace(needs, context=Context(length, **context))
 

@@ -49,6 +49,7 @@ def needs(placed: Placed, host: str, private_image: bool) -> protocol.Needs:
         tensor_parallel=server.head_split(entry),
         custom_loader=not (is_stock and _LOADERS.isdisjoint([*options, *serve.flags])),
         cache_tokens=server.own_cache_tokens(entry),
+        on_demand=entry.on_demand,
         context=_context(entry),
         own_tokenizer=server.has_own_tokenizer(entry),
         trusts_code=bool(serve.trust_remote_code or options.get("trust_remote_code")),

@@ -7,7 +7,7 @@ import time
 from dataclasses import replace
 
 from .. import protocol
-from ..artifacts import cache, holds
+from ..artifacts import cache, holds, location
 from ..protocol import fit
 from ..protocol.checkpoint import Checkpoint
 from ..protocol.errors import Failure
@@ -18,6 +18,7 @@ RECHECK_SECONDS = 0.7
 
 def preflight(request: protocol.Preflight) -> dict[str, list[str]]:
     """Returns the warnings, or raises one Failure that lists everything that blocks."""
+    location.choose(request.hub.cache)
     holds.keep_only(_wanted(request))
     host = measure.host(request)
     taken = list(conflicts.judge(request, host))

@@ -42,9 +42,13 @@ def _memory(request: Preflight, host: Host, index: int, gpu: Gpu) -> Iterator[Fi
     """Judges one GPU: first as if it were empty, then with whatever else uses it."""
     total = host.meminfo["MemTotal"] if gpu.unified else gpu.memory_total or 0
     free_now = host.meminfo["MemAvailable"] if gpu.unified else total - (gpu.memory_used or 0)
-    # The user's own needs may describe one of the servers again, so they are not added to those.
-    groups = [[n for n in g if index in n.indices] for g in (request.servers, [request.needs])]
-    faults = [_too_large(needs, host, total) for group in groups for needs in group]
+    servers, own = (
+        [n for n in g if index in n.indices] for g in (request.servers, [request.needs])
+    )
+    # Those that run together. The user's own needs may describe one of the servers again.
+    always = [needs for needs in servers if not needs.on_demand]
+    groups = [always, own, *([*always, needs] for needs in servers if needs.on_demand)]
+    faults = [_too_large(needs, host, total) for needs in (*servers, *own)]
     for group in groups:
         shares = [needs.memory_share or total for needs in group]
         if shares != [total] and sum(shares) > total * SHAREABLE:
@@ -56,7 +60,7 @@ def _memory(request: Preflight, host: Host, index: int, gpu: Gpu) -> Iterator[Fi
     if any(faults):
         yield from (Finding("fit", fault) for fault in faults if fault)
         return
-    for needs in groups[0]:
+    for needs in servers:
         if short := context.beyond_the_memory(needs, _checkpoints(needs, host), total):
             yield short
     named = [(describe(p, host), size) for uuid, size, p in host.gpu_processes if uuid == gpu.uuid]

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from .. import protocol
-from ..artifacts import cache, hub, registry
+from ..artifacts import cache, hub, location, registry
 from ..diagnosis import signatures
 from ..host import docker, ledger, machine, system, systemd
 from ..protocol import Finding
@@ -54,6 +54,7 @@ def host(request: protocol.Preflight) -> Host:
     sources = dict.fromkeys(source for each in needs for source in each.models)
     ps, ss = _start(containers), _start(listeners, any(each.ports for each in heads))
     smi, apps = _start(machine.gpus, uses_gpu), _start(_gpu_processes, uses_gpu)
+    clock = _start(lambda: machine.low_clock(smi.result() or []))
     cuda = _start(machine.cuda_devices, uses_gpu and "cuda" not in skip)
     store = _start(lambda: _folder(docker.layers_folder()), images)
     image_probes = {i: _start(partial(_image, i, images[i]), "image" not in skip) for i in images}
@@ -68,6 +69,7 @@ def host(request: protocol.Preflight) -> Host:
         source: wait(probe, "model", report=source.is_folder or source in fetched)
         for source, probe in model_probes.items()
     }
+    trial = _start(location.unwritable, any(each.to_download for each in models.values() if each))
     record = ledger.peek()
     return Host(
         failures=failures,
@@ -81,7 +83,7 @@ def host(request: protocol.Preflight) -> Host:
         },
         gpus=gpus,
         gpu_processes=wait(apps, "memory", report=gpus, sure=False) or [],
-        low_clock=wait(_start(partial(machine.low_clock, gpus or [])), "gpu", report=False),
+        low_clock=wait(clock, "gpu", report=False),
         cuda_devices=wait(cuda, "cuda", report=gpus or "gpu" in skip),
         meminfo=machine.meminfo(),
         # `--gpus` needs the hook or a CDI file. It does not need the runtime, which Sparks lack.
@@ -90,8 +92,11 @@ def host(request: protocol.Preflight) -> Host:
         has_rdma=any(INFINIBAND.glob("uverbs*")),
         images={i: wait(p, "image", report=i in pulled) or 0 for i, p in image_probes.items()},
         models={source: model for source, model in models.items() if model},
+        unwritable=wait(trial, "cache", sure=False) or "",
         layers=wait(store, "disk", report=docker_up, sure=False),
-        cache=None if all(each.is_folder for each in sources) else _folder(cache.home() / "hub"),
+        cache=None
+        if all(each.is_folder for each in sources)
+        else _folder(location.folder() / "hub"),
     )
 
 
@@ -140,8 +145,7 @@ def _folder(path: Path) -> Folder:
     nearest = next(each for each in (path, *path.parents) if os.path.lexists(each))
     if not nearest.is_dir():
         return Folder(nearest, 0, 0, "a link to no folder" if nearest.is_symlink() else "a file")
-    found = Folder(path, nearest.stat().st_dev, system.free_space(nearest))
-    return replace(found, writable=os.access(nearest, os.W_OK))
+    return Folder(path, nearest.stat().st_dev, system.free_space(nearest))
 
 
 def _model(source: protocol.Source, request: protocol.Preflight) -> Model | None:

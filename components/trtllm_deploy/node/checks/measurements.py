@@ -37,7 +37,6 @@ class Folder:
     device: int
     free: int
     fault: str = ""  # such as "not a folder"
-    writable: bool = True
 
 
 @dataclass(frozen=True)
@@ -58,3 +57,4 @@ class Host:
     models: dict[Source, Model] = field(default_factory=dict)
     layers: Folder | None = None
     cache: Folder | None = None
+    unwritable: str = ""  # why a download could not be put in the cache

@@ -14,8 +14,8 @@ def judge(request: Preflight, host: Host) -> Iterator[Finding]:
     if cache and cache.fault:
         text = f"The model cache {cache.path} is {cache.fault}. Mount its disk, or remove it."
         yield Finding("cache", text)
-    elif cache and download and not cache.writable:
-        yield Finding("cache", f"The model cache {cache.path} is read-only. Mount it for writing.")
+    elif host.unwritable:
+        yield Finding("cache", host.unwritable)
     parts = ((host.layers, sum(host.images.values())), (cache, download))
     writes = [(folder, size) for folder, size in parts if folder and size and not folder.fault]
     for folder, _ in writes:

@@ -42,6 +42,7 @@ class Needs:
     tensor_parallel: int = 0  # the ranks that share the attention heads; 0 if unknown
     custom_loader: bool = False  # not the stock PyTorch backend, so the format is not checked
     cache_tokens: int = 0  # the user's own limit on the KV cache
+    on_demand: bool = False  # it has to fit only beside the servers that always run
     context: Context | None = None
     own_tokenizer: bool = False  # the settings name one, or do without
     trusts_code: bool = False  # the model's own Python code may run

@@ -147,7 +147,7 @@ class Probe:
             if answer is None:
                 return False
             hosts.append(protocol.decode(protocol.Vitals, answer).gpu_percent)
-        own = self._container.gpus
+        own = self._container.gpus if self._container.slot else []  # the unnamed slot is alone
         loads = [load for host in hosts for n, load in enumerate(host) if n in own or not own]
         return sum(load >= WORKING_PERCENT for load in loads) >= self._server.working_gpus
 
