@@ -8,6 +8,7 @@ from typing import Any
 import pulumi
 
 from ._steps.handles import Group, Machine, Runtime
+from ._steps.image_delivery import deliver_image
 from ._steps.inputs import report, when_known
 from ._steps.step import Step, combine, plainly
 from .gpu_host import GpuHost
@@ -59,39 +60,17 @@ class TrtllmContainer(pulumi.ComponentResource):
         mounts = when_known(_checked, "mounts", mounts)
         group = on.group if isinstance(on, MpiGroup) else _alone(on.machine)
         self.hosts, self.members = on.hosts if isinstance(on, MpiGroup) else [on], group.members
-        (head, *workers), usable, peers = group.hosts, group.usable, group.peers
-        image = self._accept_image(group) if workers else self.image
-        suffix = f"-{protocol.digest(name)[:8]}"  # jobs on one host need different names
-        step = functools.partial(Step, parent=self)
-
-        earlier = [usable, *([self._pull_with_login(name, registry, group)] if registry else [])]
-        request = combine(protocol.Pull, image, peers)
-        pull = step(
-            f"{name}-pull",
-            head,
-            "pull",
-            request,
-            waits_for=earlier,
-            after=[group.epoch],
-            job=f"pull{suffix}",
+        (head, *workers), peers = group.hosts, group.peers
+        accepted = self._accept_image(group) if workers else self.image
+        login = (
+            functools.partial(self._pull_with_login, name, registry, group) if registry else None
         )
-        fingerprint: pulumi.Output[str] = pull.result["fingerprint"]
-        after = [group.epoch, fingerprint]
-        sent = [
-            step(
-                f"{name}-send-image-{host.name}",
-                head,
-                "send-image",
-                combine(protocol.Pull, self.image, [peers[index]]),
-                after=after,
-                job=f"send-image-{index}{suffix}",
-            )
-            for index, host in enumerate(workers)
-        ]
+        pulled = deliver_image(name, group, self.image, accepted, parent=self, with_login=login)
+        fingerprint, sent = pulled.fingerprint, pulled.on_peers
+        step, after = functools.partial(Step, parent=self), [group.epoch, fingerprint]
 
         # The head's smoke test runs while the image is still being copied to the peers.
-        on_head: pulumi.Resource = pull
-        on_all: list[pulumi.Resource] = [pull, *sent]
+        on_head, on_all = pulled.on_head, [pulled.on_head, *sent]
         self.version = pulumi.Output.from_input(None)
         if "smoke" not in group.head.skip:
             local = when_known(protocol.local_name, self.image)
@@ -133,7 +112,9 @@ class TrtllmContainer(pulumi.ComponentResource):
         when_known(check, self.image, group.ring)  # runs even in the first preview
         return combine(check, self.image, group.members[0].lan)
 
-    def _pull_with_login(self, name: str, registry: RegistryLogin, group: Group) -> pulumi.Resource:
+    def _pull_with_login(
+        self, name: str, registry: RegistryLogin, group: Group, earlier: Sequence[pulumi.Resource]
+    ) -> pulumi.Resource:
         """The provider hands the password to the daemon with the request, over the user's ssh."""
         import pulumi_docker  # slow to import, and seldom needed
 
@@ -145,7 +126,7 @@ class TrtllmContainer(pulumi.ComponentResource):
                     "agent in place of `private_key`."
                 )
         login = pulumi_docker.ProviderRegistryAuthArgs(
-            address=when_known(_registry, self.image),
+            address=when_known(protocol.registry_of, self.image),
             username=registry.username,
             password=pulumi.Output.secret(registry.password),
         )
@@ -164,7 +145,7 @@ class TrtllmContainer(pulumi.ComponentResource):
             "expect-image",
             combine(protocol.Pull, self.image),
             parent=self,
-            waits_for=[group.usable],
+            waits_for=earlier,
         )
         return pulumi_docker.RemoteImage(
             f"{name}-image",
@@ -187,12 +168,6 @@ def _alone(machine: Machine) -> Group:
 def _checked(key: str, value: object) -> Any:
     """Checks an argument as the same key is checked in an entry of `models`."""
     return getattr(entry_of({"name": "", "model": "any", key: value}), key)
-
-
-def _registry(image: str) -> str:
-    server, slash, _ = image.partition("/")
-    is_host = slash and any(mark in server for mark in (".", ":", "localhost"))
-    return server if is_host else "registry-1.docker.io"
 
 
 def _docker_host(login: Login) -> str:

@@ -1,7 +1,6 @@
 """The steps that take one replica from its weights to its first token."""
 
 import functools
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,9 +14,9 @@ from ..plan import containers, forecast, needs, server
 from ..plan.placement import Placed
 from ..settings import Limits, check_engine, image_version
 from . import order, outlook, records, rollout
-from .delivery import Delivered, Delivery
 from .handles import Replica, Runtime
 from .inputs import field_of, report, when_known
+from .model_delivery import Delivery
 from .step import Cleanup, Resources, Step, combine, stamp
 
 
@@ -84,7 +83,7 @@ class _Steps:
             engine_model=listed,
             running=field_of(placed, "entry.running"),
             capabilities=capabilities,
-            measured=combine(Capabilities.within, capabilities, main.weights.context),
+            measured=combine(Capabilities.within, capabilities, main.context),
             members=self.group.members,
             ready=activate.result,
         )
@@ -110,7 +109,7 @@ class _Steps:
             if request and "smoke" not in each.skip
         ]
 
-    def _deliver(self) -> tuple[Delivered, Delivered | None]:
+    def _deliver(self) -> tuple[Output[protocol.Weights], Output[protocol.Weights] | None]:
         runtime, group = self.runtime, self.group
         checked = [
             each.bookings.require(
@@ -120,18 +119,8 @@ class _Steps:
             )
             for each in group.machines
         ]
-        delivery = Delivery(
-            self.name,
-            self.parent,
-            self.wanted.slot,
-            self.head,
-            [host.name for host in group.hosts[1:]],
-            group.peers,
-            runtime.image,
-            group.head.hub,
-            group.epoch,
-            waits_for=[group.usable, *filter(None, checked)],
-        )
+        wanted, ready = self.wanted, [*filter(None, checked)]
+        delivery = Delivery(self.name, self.parent, wanted.served_as, wanted.slot, runtime, ready)
         entry, accepted = field_of(self.placed, "entry"), self._check_against_image()
         main = delivery.bring("model", when_known(server.source, entry), accepted)
         draft: Any = when_known(server.draft_of, entry)
@@ -152,17 +141,18 @@ class _Steps:
         tagged = isinstance(image, str) and image_version(image)
         return when_known(check, self.placed, tagged or self.runtime.version)
 
-    def _stage(self, main: Delivered, draft: Delivered | None) -> tuple[Output[str], list[Step]]:
+    def _stage(
+        self, main: Output[protocol.Weights], draft: Output[protocol.Weights] | None
+    ) -> tuple[Output[str], list[Step]]:
         """Stores the container's description on every host, and returns its id."""
         wanted = combine(
             functools.partial(containers.wanted, is_open=self.wanted.is_open),
             self.placed,
             self.runtime.fingerprint,
-            main.weights,
-            draft and draft.weights,
+            main,
+            draft,
         )
         planned = combine(containers.containers, wanted, self.group.members)
-        copies = map(operator.add, main.copies, draft.copies) if draft else main.copies
         return planned.apply(lambda each: each[0].id), [
             Step(
                 f"{self.name}-stage-{host.name}",
@@ -170,16 +160,17 @@ class _Steps:
                 "stage",
                 planned[index],
                 parent=self.parent,
-                waits_for=sent,
                 after=[self.group.epoch],
             )
-            for index, (host, sent) in enumerate(zip(self.group.hosts, copies, strict=True))
+            for index, host in enumerate(self.group.hosts)
         ]
 
-    def _size_cache(self, main: Delivered, draft: Delivered | None) -> Output[int] | None:
+    def _size_cache(
+        self, main: Output[protocol.Weights], draft: Output[protocol.Weights] | None
+    ) -> Output[int] | None:
         if not self.wanted.sizes_cache:
             return None
-        request = combine(server.cache_size, self.placed, main.weights, draft and draft.weights)
+        request = combine(server.cache_size, self.placed, main, draft)
         step = Step(f"{self.name}-size-cache", self.head, "size-cache", request, parent=self.parent)
         return step.result.apply(lambda result: int(result["tokens"]))
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from .. import protocol
-from ..artifacts import view
+from ..artifacts import container_view
 from ..cluster import peers
 from ..host import docker, ledger, machine, system, systemd
 from ..protocol import Slot, paths
@@ -31,7 +31,7 @@ def run_command(container: protocol.Container, *options: str) -> list[str]:
     """Adds to the planned arguments what only this host knows."""
     folder = paths.CONTAINERS / container.id
     compiled = f"{paths.COMPILED / container.fingerprint}:{Inside.COMPILED}"
-    mounts = [*view.volumes(container), compiled]
+    mounts = [*container_view.volumes(container), compiled]
     # Named devices survive a `systemctl daemon-reload`; those that --gpus adds may not.
     devices = [
         f"--device={each}" for each in sorted(Path("/dev").glob("nvidia*")) if each.is_char_device()

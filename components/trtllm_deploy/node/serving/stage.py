@@ -5,7 +5,7 @@ import dataclasses
 from pathlib import Path
 
 from .. import protocol
-from ..artifacts import cache, holds, view
+from ..artifacts import cache, container_view, holds
 from ..host import machine, system
 from ..protocol import Slot, paths
 from ..protocol.errors import Failure
@@ -25,7 +25,7 @@ def stage(request: protocol.Container) -> None:
             raise Failure(f"{source} does not exist here. Create it, or correct `mounts`.")
     folder = paths.CONTAINERS / request.id
     system.write(folder / "hostfile", request.hostfile)
-    view.write(request)
+    container_view.write(request)
     described = dataclasses.replace(request, unified_memory=machine.unified_memory())
     system.save(folder / "container.json", described)
     system.write(Slot(request.slot).staged, request.id)
