@@ -23,7 +23,7 @@ from .settings.ring_checks import check_ring, is_ring
 
 Addresses = pulumi.Input[Mapping[str, pulumi.Input[str]]]
 # Raise this when the `survey` verb reports more, so that the next `up` surveys the hosts again.
-SURVEY_VERSION = 2
+SURVEY_VERSION = 3
 
 
 class _Wiring(dynamic.Resource, module="trtllm", name="Wiring"):

@@ -2,7 +2,6 @@
 
 import dataclasses
 import gc
-import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +18,7 @@ from .gpu_host import GpuHost
 from .monitoring import Monitoring
 from .mpi_group import MpiGroup
 from .node.protocol import Needs, Slot
-from .plan import layout, needs
+from .plan import layout, needs, placement
 from .served_model import PlacedModel
 from .settings import Findings, Host, Settings, Target, catalog, load
 from .settings.exposure import gateway_port
@@ -63,13 +62,14 @@ def deploy(settings: Settings, secrets: Secrets) -> dict[str, pulumi.Input[Any]]
     """Declares the resources, and returns the stack's outputs."""
     quiet_exit.install()
     gc.set_threshold(100_000)  # at Python's default, garbage collection dominates a large stack
-    outputs: dict[str, pulumi.Input[Any]] = {}
     plan = layout.plan(settings)
     with plainly():
         refuse(plan.found.errors)
-    vms = {each.name: _rent(each, secrets, outputs) for each in settings.hosts}
-    hosts = {h.name: _host(h, settings, plan, secrets, vms[h.name]) for h in settings.hosts}
+    report(Findings(), notes=plan.notes)
+    vms = _rent(settings.hosts, secrets)
+    hosts = {h.name: _host(h, settings, plan, secrets, vms.get(h.name)) for h in settings.hosts}
     served, first = _models(settings, plan, secrets, hosts), hosts[settings.hosts[0].name]
+    outputs = _prices(vms) if vms else {}
     replica, api = served[0].replica, None
     if port := gateway_port(settings):
         api = Endpoint(
@@ -97,7 +97,7 @@ def deploy(settings: Settings, secrets: Secrets) -> dict[str, pulumi.Input[Any]]
             models=served,
             hosts=list(hosts.values()),
             endpoint=api,
-            rented={hosts[name]: vm for name, vm in vms.items() if vm},
+            rented={hosts[name]: vm for name, vm in vms.items()},
             alert_webhook=secrets.get("alertWebhook"),
             alert_heartbeat=secrets.get("alertHeartbeat"),
             options=settings.monitoring,
@@ -147,6 +147,7 @@ def _models(
                 has_draft=each.entry.speculative is not None,
                 sizes_cache=bool(each.entry.memory_share) and each.entry.task == "generate",
                 is_open=settings.expose == "open" and not settings.has_gateway,
+                demand=placement.demand(each, settings.gpu, plan.replicas),
                 engine_metrics=bool(settings.monitoring and settings.monitoring.engine_metrics),
             )
         )
@@ -177,23 +178,24 @@ def _destination(login: Login) -> str:
     return str(Target(hop.user, hop.address, None if hop.port == 22 else hop.port))
 
 
-def _rent(host: Host, secrets: Secrets, outputs: dict[str, pulumi.Input[Any]]) -> "RentedVm | None":
-    if not host.massed_compute:
-        return None
-    from .rented_vm import RentedVm
+def _rent(hosts: Sequence[Host], secrets: Secrets) -> "dict[str, RentedVm]":
+    if not (machines := {each.name: each.massed_compute for each in hosts if each.massed_compute}):
+        return {}
+    from .rented_vm import RentedVm, keeping_vms
 
-    vm = RentedVm(
-        host.name,
-        machine=host.massed_compute,
-        token=secrets["massedComputeToken"],
-        private_key=secrets.get("sshPrivateKey"),
-    )
-    outputs["hourlyPrice"] = combine(
-        lambda *prices: sum(filter(None, prices)), outputs.get("hourlyPrice"), vm.hourly_price
-    )
-    figures = {"hourlyPrice": vm.hourly_price, "launchedAt": vm.launched_at}
-    outputs["rented"] = combine(operator.or_, outputs.get("rented", {}), {host.name: figures})
-    return vm
+    token, key = secrets["massedComputeToken"], secrets.get("sshPrivateKey")
+    return {
+        name: RentedVm(name, machine=machines[name], token=token, private_key=key, opts=options)
+        for name, options in keeping_vms(machines).items()
+    }
+
+
+def _prices(vms: "Mapping[str, RentedVm]") -> dict[str, pulumi.Input[Any]]:
+    each = {
+        n: {"hourlyPrice": vm.hourly_price, "launchedAt": vm.launched_at} for n, vm in vms.items()
+    }
+    prices = [vm.hourly_price for vm in vms.values()]
+    return {"hourlyPrice": combine(lambda known: sum(filter(None, known)), prices), "rented": each}
 
 
 def _host(

@@ -33,6 +33,8 @@ class Recorder(pulumi.runtime.Mocks):
         return args.name, args.inputs | self.outputs(args)
 
     def call(self, args):
+        if args.token == "pulumi:pulumi:readStackResourceOutputs":  # it reads the state alone
+            return {}
         raise AssertionError(f"A preview must not call {args.token}")
 
 

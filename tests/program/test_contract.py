@@ -47,8 +47,8 @@ PAIR = {
     "group-cleanup-spark-b": f"{DYNAMIC}Cleanup",
     **commands("""
         group-keygen group-join-spark-a
-        group-join-spark-b group-link trtllm-send-image-spark-b trtllm-smoke-group
-        model-send-model-spark-b model-fetch-draft model-send-draft-spark-b
+        group-join-spark-b group-link trtllm-send-image trtllm-smoke-group
+        model-fetch-draft
     """),
 }
 GATEWAY_AND_REGISTRY = {

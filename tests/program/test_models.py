@@ -195,3 +195,16 @@ MISTAKES = {
 def test_a_program_gets_the_checks_of_a_stack_file(preview, words):
     with pytest.raises(pulumi.RunError, match=words):
         preview(MISTAKES[words])
+
+
+def test_models_on_demand_need_fit_only_beside_those_that_always_run(team, monkeypatch):
+    notes = []
+    monkeypatch.setattr("pulumi.log.info", lambda text, *_, **__: notes.append(text))
+    sleepers = [entry(name, gpus=0, gpuMemory="50GiB", load="onDemand") for name in "ab"]
+    team(entry("always", gpus=0, gpuMemory="10GiB"), *sleepers, **H100)
+    assert (
+        "GPU 0 of vm has 61.7 GiB for models on demand (71.7 GiB, less always 10.0 GiB). As many "
+        "as fit are awake at once: a 50.0 GiB, b 50.0 GiB."
+    ) in notes
+    with pytest.raises(pulumi.RunError, match=r"always 30\.0 GiB \+ a 50\.0 GiB = 80\.0 GiB"):
+        team(entry("always", gpus=0, gpuMemory="30GiB"), *sleepers, **H100)

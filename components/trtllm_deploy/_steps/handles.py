@@ -83,5 +83,6 @@ class Replica:
     running: Input[bool]
     capabilities: Input[Capabilities]  # as far as the settings tell
     measured: Output[Capabilities]  # lowered to the downloaded model's own context
+    demand: protocol.Demand | None  # None unless it loads on demand
     members: Input[Sequence[protocol.Peer]]  # of its MPI group, in the order of `hosts`
     ready: Output[Any]  # known once it has generated, or has been stopped

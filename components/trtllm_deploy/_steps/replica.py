@@ -42,6 +42,7 @@ class Serving:
     is_open: bool = False
     engine_metrics: bool = False
     independent: bool = True
+    demand: protocol.Demand | None = None
 
 
 def serve(wanted: Serving, parent: pulumi.Resource) -> Replica:
@@ -83,7 +84,8 @@ class _Steps:
             engine_model=listed,
             running=field_of(placed, "entry.running"),
             capabilities=capabilities,
-            measured=combine(Capabilities.within, capabilities, main.context),
+            measured=combine(Capabilities.within, field_of(engine, "capabilities"), main.context),
+            demand=wanted.demand,
             members=self.group.members,
             ready=activate.result,
         )
@@ -188,6 +190,8 @@ class _Steps:
         }
         if wanted.engine_metrics:
             request["engine_metrics"] = True
+        if wanted.demand:
+            request["on_demand"] = True
         return request
 
     def _activate(

@@ -38,8 +38,12 @@ class Where:
     places: dict[str, protocol.Place]
 
     @property
+    def load(self) -> str:
+        return next(iter(self.places.values())).load
+
+    @property
     def runs(self) -> bool:
-        return any(each.load != protocol.NEVER for each in self.places.values())
+        return self.load != protocol.NEVER
 
 
 @dataclass(frozen=True)
@@ -73,7 +77,11 @@ def sentences(
         rolls = Step.RESTARTS in own.values() and len(turns) > 1
         added = [new.replicas[name] for name in running if own[name] is Step.STARTS]
         gone = [old.replicas[name] for name in left]
-        if phrase := _phrase(list(own.values()), added, gone, len(running), bool(steady) or rolls):
+        was, now = ({r.replicas[n].load for n in names if n in r.replicas} for r in (old, new))
+        phrase = _phrase(list(own.values()), added, gone, len(running), bool(steady) or rolls)
+        if protocol.ON_DEMAND in was | now and running:
+            phrase = _on_demand(set(own.values()), was, now) or phrase
+        if phrase:
             said.append(f"{model} {phrase}.")
     return said
 
@@ -104,6 +112,16 @@ def _phrase(
     if Step.CHECKED in steps:
         return "is checked, and restarts only if it is down or its weights, image or fabric differ"
     return "goes on serving, with no restart" if Step.STAYS in steps else ""
+
+
+def _on_demand(steps: set[Step], was: set[str], now: set[str]) -> str:
+    if protocol.ALWAYS in now:
+        return "loads, and from now on stays loaded"
+    if steps & {Step.STARTS, Step.RESTARTS}:
+        return "loads once to prove that it works, and then sleeps until it is asked for"
+    if protocol.ALWAYS in was:
+        return "goes to sleep until it is asked for"
+    return "is not loaded again" if steps == {Step.STAYS} else ""
 
 
 def _hosts(replicas: list[Where]) -> str:

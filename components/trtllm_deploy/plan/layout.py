@@ -29,6 +29,7 @@ def container_name(placed: Placed) -> str:
 class Plan:
     replicas: list[Placed] = field(default_factory=list)
     found: Findings = field(default_factory=Findings)
+    notes: list[str] = field(default_factory=list)
 
     @property
     def groups(self) -> list[Hosts]:
@@ -70,6 +71,7 @@ def plan(settings: Settings) -> Plan:
             errors.append(f"{key}{error}")
     for name in names:
         errors += (f"models: {e}" for e in placement.conflicts(name, settings.gpu, made.on(name)))
+        made.notes.extend(placement.arithmetic(name, settings.gpu, made.on(name)))
         if len(groups := [each for each in made.groups if name in each]) > 1:
             errors.append(
                 f"models: {name} would be in the MPI groups {' and '.join(map('+'.join, groups))}; "

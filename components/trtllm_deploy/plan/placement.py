@@ -38,7 +38,7 @@ class Placed:
             gpus=self.gpus,
             memory_share=entry.memory_share,
             port=entry.serve.port if host == self.hosts[0] else 0,
-            load=protocol.ALWAYS if entry.running else protocol.NEVER,
+            load=entry.load if entry.running else protocol.NEVER,
             name=entry.name,
             replicas=replicas,
         )
@@ -89,7 +89,63 @@ def conflicts(host: str, gpu: str | None, replicas: Sequence[Placed]) -> Iterato
         if len(sharing) > 1:
             yield f"{_both(sharing)} want port {port} on {host}; set serve.port for one of them"
     for index, sharing in users.items():
-        yield from _overbooked(f"GPU {index} of {host}", gpu, sharing)
+        always = [each for each in sharing if not each.entry.on_demand]
+        # A model that loads on demand has to fit beside those alone, with its own replicas.
+        names = dict.fromkeys(each.entry.name for each in sharing if each.entry.on_demand)
+        sets = [[*always, *(each for each in sharing if each.entry.name == n)] for n in names]
+        where = f"GPU {index} of {host}"
+        yield from list(_overbooked(where, gpu, always)) or (
+            error for each in sets for error in _overbooked(where, gpu, each)
+        )
+
+
+def demand(placed: Placed, gpu: str | None, everyone: Sequence[Placed]) -> protocol.Demand | None:
+    """What the gateway is told of a replica that loads on demand."""
+    if not placed.entry.on_demand:
+        return None
+    shares, own = {}, placed.entry.memory_share
+    for host in placed.hosts:
+        for index in placed.gpus:
+            room = _room_on_demand(gpu, _users(host, index, everyone))
+            shares[f"{host}/{index}"] = min(own / room, 1) if own and room > 0 else 1
+    return protocol.Demand(shares, 60 * (placed.entry.idle_minutes or 0))
+
+
+def arithmetic(host: str, gpu: str | None, replicas: Sequence[Placed]) -> Iterator[str]:
+    """For each GPU of the host that has on-demand models, how much of it they take turns in."""
+    for index in sorted({index for each in replicas for index in each.gpus}):
+        users = _users(host, index, replicas)
+        if not (sleepers := [each for each in users if each.entry.on_demand]):
+            continue
+        where, room = f"GPU {index} of {host}", _room_on_demand(gpu, users)
+        if room <= 0:
+            yield f"{where}: {_both(sleepers)} are awake one at a time, as `gpu` is not known."
+            continue
+        always = [each for each in users if not each.entry.on_demand]
+        taken = sum(each.entry.memory_share for each in always)
+        less = f" ({_gib(room + taken)}, less {_shares(always, ' + ')})" if always else ""
+        yield (
+            f"{where} has {_gib(room)} for models on demand{less}. As many as fit are awake at "
+            f"once: {_shares(sleepers, ', ')}."
+        )
+
+
+def _users(host: str, index: int, replicas: Sequence[Placed]) -> list[Placed]:
+    return [r for r in replicas if r.entry.running and host in r.hosts and index in r.gpus]
+
+
+def _room_on_demand(gpu: str | None, users: Sequence[Placed]) -> float:
+    """The bytes of a GPU that the models that always run leave. Not positive if it is unknown."""
+    card = gpu_named(gpu)
+    always = sum(each.entry.memory_share for each in users if not each.entry.on_demand)
+    return ((card and card.memory) or 0) * protocol.SHAREABLE - always
+
+
+def _shares(replicas: Sequence[Placed], between: str) -> str:
+    sizes = (
+        _gib(size) if (size := each.entry.memory_share) else "(all of it)" for each in replicas
+    )
+    return between.join(f"{each} {size}" for each, size in zip(replicas, sizes, strict=True))
 
 
 def _overbooked(where: str, gpu: str | None, sharing: list[Placed]) -> Iterator[str]:
@@ -100,7 +156,7 @@ def _overbooked(where: str, gpu: str | None, sharing: list[Placed]) -> Iterator[
             "a gpuMemory, or other gpus or hosts"
         )
     elif card and card.memory and wanted > (room := card.memory * protocol.SHAREABLE):
-        shares = " + ".join(f"{each} {_gib(each.entry.memory_share)}" for each in sharing)
+        shares = _shares(sharing, " + ")
         yield (
             f"{where} is overbooked: {shares} = {_gib(wanted)}, and models may have "
             f"{protocol.SHAREABLE:.0%} of the {_gib(card.memory)} of a {card.key}, which is "

@@ -106,6 +106,7 @@ class Activate:
     running: bool
     container: str  # comes as an argument, since it is unknown at preview
     engine_metrics: bool = False
+    on_demand: bool = False
 
 
 @dataclass(frozen=True)

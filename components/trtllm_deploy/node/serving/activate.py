@@ -30,7 +30,7 @@ def start(request: protocol.Activate) -> dict[str, Any]:
     slot, place = Slot(container.slot), Place.of(container, request.server.port)
     if not request.running:
         return activate(request)
-    if releases.takes_requests(slot) and _is_whole(slot):
+    if request.on_demand or (releases.takes_requests(slot) and _is_whole(slot)):
         return {}
     if any(each.own_model for each in room.survey(place, container.peers).values()):
         return {}
@@ -79,6 +79,8 @@ def activate(request: protocol.Activate) -> dict[str, Any]:
 
 def _remarks(server: protocol.Server, status: releases.Status) -> dict[str, Any]:
     notes, warnings = [], list(status.warnings)
+    if not status.launched:  # it sleeps, and has not run since it was proved
+        return {}
     if status.tokens_per_step > 1:
         notes.append(f"Speculation is active: {status.tokens_per_step:.2f} tokens per step.")
     elif "\nspeculative_config:" in f"\n{server.options}":
@@ -162,11 +164,16 @@ def _follow(
     slot: Slot, unit: str, identity: str, limits: protocol.Limits, failures: int
 ) -> releases.Status:
     """Waits until the supervisor reports that the model generates, or that a start has failed."""
-    started = checked = time.monotonic()
+    began = started = checked = time.monotonic()
     while (status := releases.status_of(slot, identity)).phase != "serving":
         now = time.monotonic()
         if status.restarts > failures:
             raise Failure(status.failure)
+        if status.on_demand and status.phase != "stopped" and system.read(slot.current) == identity:
+            break  # it has generated before
+        if status.phase == "asking":  # the gateway gives each its turn
+            started = now
+            jobs.progress(f"Waiting for its turn to load ({int(now - began) // 60} min)")
         if status.phase != "loading" and now - started > WAIT_SECONDS:
             raise Failure(f"The server could not start within {WAIT_SECONDS} s: {status.detail}")
         if now - started > 2 * WAIT_SECONDS + limits.start_seconds + limits.stall_seconds:

@@ -27,7 +27,7 @@ def stop(slot: Slot, unit: str) -> None:
 def drained(slot: Slot, unit: str) -> Iterator[None]:
     """For stopping or restarting a slot's unit. The slot gets no new requests meanwhile."""
     try:
-        if releases.status(slot).phase == "serving" and systemd.is_active(unit):
+        if releases.status(slot).phase in ("serving", "stopping") and systemd.is_active(unit):
             with contextlib.suppress(Failure):  # a damaged release must not keep it running
                 _drain(slot)
         yield
@@ -36,19 +36,26 @@ def drained(slot: Slot, unit: str) -> Iterator[None]:
 
 
 def _drain(slot: Slot) -> None:
-    release = releases.load(slot, releases.status(slot).release)
-    name = stage.load(release.container).name
     jobs.progress(f"Waiting for the open requests of {slot.name or 'the model'} to end")
     # The mark expires, so that a process that is killed here cannot hide a serving slot for ever.
     system.save(slot.draining, time.time() + NOTICE_SECONDS + DRAIN_SECONDS + 30)
     if has_gateway():
         time.sleep(NOTICE_SECONDS)
-    # In the container's own network, which also has the connections that Docker forwards to it.
-    pid = system.run("docker", "inspect", "--format", "{{.State.Pid}}", name).strip()
-    inside = ["nsenter", "--target", pid, "--net"]
-    connections = ["ss", "-Htn", "state", "established", "sport", "=", f":{release.server.port}"]
     started = time.monotonic()
-    while system.run(*inside, *connections):
+    while connections(slot):
         if (waited := time.monotonic() - started) > DRAIN_SECONDS:
             return
         time.sleep(min(0.05 + waited / 10, 2))
+
+
+def connections(slot: Slot) -> set[str]:
+    """The client's end of each connection that is open to the slot's engine.
+
+    They are listed in the container's own network, which also has those that Docker forwards.
+    """
+    release = releases.load(slot, releases.status(slot).release)
+    name = stage.load(release.container).name
+    pid = system.run("docker", "inspect", "--format", "{{.State.Pid}}", name).strip()
+    listing = ["ss", "-Htn", "state", "established", "sport", "=", f":{release.server.port}"]
+    lines = system.run("nsenter", "--target", pid, "--net", *listing).splitlines()
+    return {line.split()[-1] for line in lines}

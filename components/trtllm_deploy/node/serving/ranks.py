@@ -133,9 +133,10 @@ def has_rank(request: str) -> bool:
     return docker.containers().get(Slot(request).container(group=True)) == "running"
 
 
-def vacate(request: str) -> None:
+def vacate(request: str) -> bool:
     _require_no_model(request)
     docker.remove(*Slot(request).containers)
+    return True
 
 
 def clear(name: str = "") -> None:
@@ -151,13 +152,16 @@ def clear(name: str = "") -> None:
         new = _container_of(slot, releases.wanted(slot))
         if new.peers == others and systemd.is_restarting(slot.unit(new.name)):
             return
+    remove(slot, others)
+
+
+def remove(slot: Slot, others: list[str]) -> bool:
+    """Removes the slot's containers here and on these peers. Returns whether all answered."""
     with contextlib.suppress(Absent):
-        peers.together(
-            [
-                lambda: docker.remove(*slot.containers),
-                lambda: peers.ask_all(others, "vacate", name, seconds=8),
-            ]
-        )
+        with peers.meanwhile([lambda: peers.ask_all(others, "vacate", slot.name, 8)]) as answers:
+            docker.remove(*slot.containers)
+        return all(answers()[0])
+    return False
 
 
 def _container_of(slot: Slot, release: str) -> protocol.Container:

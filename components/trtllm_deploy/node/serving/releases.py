@@ -16,7 +16,10 @@ class Status:
     release: str = ""
     boot: str = ""
     port: int = 0
-    phase: str = "stopped"  # or waiting, loading, serving, gave-up
+    # Also waiting, loading, serving and gave-up. On demand, also asleep, asking (for room to prove
+    # a new release), stopping and failed.
+    phase: str = "stopped"
+    on_demand: bool = False
     detail: str = ""
     launched: float = 0
     starts: int = 0  # since it last served for five minutes; `maxRestarts` limits this
@@ -26,6 +29,10 @@ class Status:
     load_seconds: float = 0
     tokens_per_step: float = 0  # above 1 if speculation works
     overdue: bool = False  # serving, but the probe has had no answer for longer than usual
+
+    @property
+    def is_healthy(self) -> bool:
+        return self.phase == "serving" or (self.on_demand and self.phase != "stopped")
 
 
 def units() -> dict[Slot, str]:

@@ -24,9 +24,14 @@ def assign(request: protocol.Assign) -> dict[str, Any]:
 
         result = checks.preflight(request.preflight)
     system.save(paths.ASSIGNMENT, plan := request.assignment)
-    for slot in releases.units():  # evicted by an `up` that did not finish, and was then reverted
+    owners = ledger.read().owners
+    for slot, unit in releases.units().items():
         if slot.evicted.exists() and (place := plan.place(slot.name)) and place.port:
-            _bring_back(slot)
+            _bring_back(slot)  # the `up` that evicted it did not finish, and was reverted
+        elif owners.get(slot.part) == "" and slot.name not in plan.slots:
+            # It is of a stack from which this host was taken over, so no delete will come for it.
+            systemd.install(slot, unit, enabled=False)
+            retire(slot)
     moving = [each.slot for each in _occupied() if plan.moves(each)] if plan.places[1:] else []
     return {**result, "moving": moving}
 

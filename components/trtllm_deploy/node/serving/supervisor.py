@@ -18,7 +18,7 @@ from ..diagnosis import engine_log
 from ..host import system, systemd
 from ..protocol import Slot, paths
 from ..protocol.errors import Absent, Failure
-from . import probe, ranks, releases, rules, stage
+from . import draining, probe, ranks, releases, rules, stage, waking
 
 PORT_SECONDS = 90  # a socket in TIME_WAIT holds the port for 60 s
 RANK_FAILED = "Failed to initialize executor on rank"
@@ -39,10 +39,16 @@ def supervise(name: str = "") -> int:
         return 0
 
 
+class _Unwanted(Exception):
+    """The gateway no longer wants a model that loads on demand."""
+
+
 class Supervisor:
     def __init__(self, slot: Slot, identity: str) -> None:
         self.slot, release = slot, releases.load(slot, identity)
         self.server, self.container = release.server, stage.load(release.container)
+        self.waking = waking.Waking(slot)
+        self.waking.is_wanted()
         self.published, before = releases.Status(), releases.status_of(slot, identity)
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         self.status = dataclasses.replace(
@@ -59,9 +65,8 @@ class Supervisor:
             )
 
     def publish(self, phase: str, detail: str = "") -> None:
-        self.status = dataclasses.replace(
-            self.status, phase=phase, detail=detail, starts=self.rules.starts
-        )
+        self.status.phase, self.status.detail = phase, detail
+        self.status.starts, self.status.on_demand = self.rules.starts, self.waking.on_demand
         if self.status != self.published:
             if phase != self.published.phase or (
                 phase == "waiting" and detail != self.published.detail
@@ -71,7 +76,9 @@ class Supervisor:
             self.published = dataclasses.replace(self.status)
 
     def run(self) -> int:
-        while not self.rules.exhausted:
+        while self.waking.on_demand or not self.rules.exhausted:
+            if not self.waking.is_wanted():
+                self.sleep()
             if self.rules.delay:
                 self.publish("waiting", f"{self.rules.delay:g} s before the next start")
                 time.sleep(self.rules.delay)
@@ -81,12 +88,33 @@ class Supervisor:
             except Failure as error:
                 self.rules.launched()
                 reason = str(error)
+            except _Unwanted:
+                continue
             self.record(reason, log)
+            if self.waking.on_demand and (self.rules.exhausted or not self.rules.serving_since):
+                self.stay_failed()
         self.publish(
             "gave-up",
             f"after {self.rules.starts} starts. Fix the cause, then run `pulumi up --refresh`",
         )
         return systemd.GAVE_UP
+
+    def sleep(self) -> None:
+        """Frees the GPUs of every host, and waits until the gateway wants this model."""
+        self.rules.starts, self.status.overdue, next_try = 0, False, 0.0
+        while not self.waking.is_wanted():
+            if time.monotonic() > next_try:  # a peer that is away may still have its rank
+                cleared = ranks.remove(self.slot, self.container.peers)
+                next_try = float("inf") if cleared else time.monotonic() + 10
+            self.publish("asking" if self.waking.on_trial else "asleep")
+            time.sleep(waking.POLL_SECONDS)
+
+    def stay_failed(self) -> None:
+        """A model that loads on demand is not tried again until it has been asked for anew."""
+        ranks.remove(self.slot, self.container.peers)
+        self.publish("failed")
+        while self.waking.is_wanted() and self.waking.on_demand:
+            time.sleep(waking.POLL_SECONDS)
 
     def launch(self) -> "subprocess.Popen[bytes]":
         """Starts the ranks, and waits for as long as a host cannot take one."""
@@ -98,9 +126,14 @@ class Supervisor:
             except Absent as error:
                 self.publish("waiting", str(error))
             at_once = False  # wait for the peers first, or each try starts a container
-            time.sleep(0.5)
+            self.pause()
             while not all(peers.ask_all(others, "present", self.slot.name, seconds=10)):
-                time.sleep(0.5)
+                self.pause()
+
+    def pause(self) -> None:
+        time.sleep(0.5)
+        if not self.waking.is_wanted():
+            raise _Unwanted
 
     def start_ranks(self, *, at_once: bool) -> "subprocess.Popen[bytes]":
         """Replaces the old ranks on every host, and returns the head's `docker run`."""
@@ -154,7 +187,8 @@ class Supervisor:
         assert process.stdout
         rest = b""
         while True:
-            pause = 0.03 if self.rules.serving_since is None else 1
+            at_rest = 2 * waking.POLL_SECONDS if self.waking.on_demand else 1
+            pause = 0.03 if self.rules.serving_since is None else at_rest
             if select.select([process.stdout], [], [], pause)[0]:
                 chunk = os.read(process.stdout.fileno(), 65536)
                 self.rules.spoke()
@@ -168,7 +202,11 @@ class Supervisor:
         with contextlib.suppress(Failure):
             self.rules.limits = _limits(self.slot)
         self.status.warnings = list(log.warnings)
-        if self.rules.serving_since is None:
+        if not self.waking.is_wanted():
+            self.publish("stopping")
+            if not (self.rules.serving_since and self.has_requests()):
+                raise _Unwanted
+        elif self.rules.serving_since is None:
             detail = "waiting for the first token" if log.phase == "serving" else log.phase
             self.publish("loading", detail)
         else:
@@ -176,6 +214,11 @@ class Supervisor:
             self.status.tokens_per_step = watcher.tokens_per_step
             self.status.overdue = self.rules.overdue
             self.publish("serving")
+
+    def has_requests(self) -> bool:
+        with contextlib.suppress(Failure):  # its container has gone
+            return bool(draining.connections(self.slot))
+        return False
 
     def record(self, reason: str, log: engine_log.Log) -> None:
         since, others = self.status.launched or time.time(), self.container.peers
@@ -193,7 +236,7 @@ class Supervisor:
         print(self.status.failure, flush=True)
         self.publish("waiting", "after a failure")
         if self.rules.delay:  # with no delay, the next start removes them at once
-            ranks.clear(self.slot.name)
+            ranks.remove(self.slot, self.container.peers)
 
 
 def _limits(slot: Slot) -> protocol.Limits:
