@@ -26,24 +26,25 @@ if TYPE_CHECKING:
 
 MACHINE = ("product", "image", "region")  # another of any of these is another VM
 _TOKEN_KEY = "massedComputeToken"
+_SPELLINGS = (_TOKEN_KEY, f"trtllm:{_TOKEN_KEY}")  # under the project's name, or under ours
 _TERMINATE_IT = f"Terminate it at {DASHBOARD}, or run `pulumi destroy`."
 
 
 class _Renter(Provider):
     """`destroy` and `refresh` are given the token of the last `up`, which may have been revoked."""
 
-    _configured = ""
+    _configured: tuple[str, ...] = ()  # with --run-program, from the stack file as it is now
 
     def configure(self, request: dynamic.ConfigureRequest) -> None:
         super().configure(request)
-        self._configured = request.config.get(_TOKEN_KEY) or ""  # current with --run-program
+        self._configured = tuple(map(request.config.get, _SPELLINGS))
 
     def _tokens(self, props: Props) -> Iterator[str]:
         yield props.get("token", "")
-        yield self._configured
+        yield from self._configured
         yield os.environ.get("MASSED_COMPUTE_API_KEY", "")
         if Provider.stack:
-            yield pulumi_cli.setting(_TOKEN_KEY, Provider.stack)
+            yield from (pulumi_cli.setting(key, Provider.stack) for key in _SPELLINGS)
 
     @contextlib.contextmanager
     def _saved_account(self, props: Props) -> Iterator[tuple[Account, bool]]:

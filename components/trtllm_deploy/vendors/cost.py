@@ -23,8 +23,14 @@ def so_far(vm: Mapping[str, Any], now: float) -> Cost:
 
 
 def describe(figures: Cost) -> str:
+    """For a VM that is running."""
+    until = "" if figures["cost"] is None else " so far"
+    return f"{spent(figures)}{until}. It bills until `pulumi destroy`."
+
+
+def spent(figures: Cost) -> str:
     price, hours = figures["hourly_price"], figures["hours"]
     rate = "an unknown price" if price is None else f"${price:.2f} an hour"
-    spent = "" if figures["cost"] is None else f", about ${figures['cost']:,.2f} so far"
+    total = "" if figures["cost"] is None else f", about ${figures['cost']:,.2f}"
     age = "an unknown time" if hours is None else f"{int(hours)} h {int(hours * 60) % 60} min"
-    return f"for {age} at {rate}{spent}. It bills until `pulumi destroy`."
+    return f"for {age} at {rate}{total}"
