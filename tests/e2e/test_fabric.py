@@ -1,11 +1,12 @@
-"""Three Sparks in a ring, with addresses that were set by hand on one of its cables."""
+"""Three Sparks: a ring with addresses that were set by hand, and then three replicas apart."""
 
 import json
 
 import yaml
 
-from lab import deployed
-from lab.observe import chat, ranks, recovers
+from lab import deployed, images, nas, team
+from lab.hub import Hub
+from lab.observe import CACHE, chat, ranks, recovers
 
 BY_HAND = {
     "spark-b": {"enp1s0f1np1": "192.168.100.10/24", "enP2p1s0f1np1": "192.168.101.10/24"},
@@ -30,8 +31,8 @@ def fabric(lab):
     return done.returncode, json.loads(done.stdout)
 
 
-def test_a_ring_serves_is_measured_survives_a_reboot_and_is_undone(lab):
-    ring = deployed.begin(lab, "ring")
+def test_a_ring_serves_is_measured_survives_a_reboot_and_is_undone(lab, journey):
+    ring = journey(deployed.begin, "ring")
     a, b, c = ring.hosts
     ring.stack.configure(ring=None)  # the cables alone have to show it
     for host, ports in BY_HAND.items():
@@ -75,3 +76,51 @@ def test_a_ring_serves_is_measured_survives_a_reboot_and_is_undone(lab):
     c.clear()
     ring.stack.destroy()
     assert [ring.left_behind(host) for host in ring.hosts] == [frozenset()] * 3
+
+
+def test_three_heads_download_once_onto_a_nas_and_another_disk(lab, journey):
+    a, b, c = hosts = journey(deployed.begin, "ring").hosts
+    stack, model = lab.stack("team"), "nvidia/Qwen3-8B-FP8"
+    places = ["spark-a", "spark-b", {"name": "spark-c", "cacheDir": "/mnt/disk"}]
+    entry = {"name": "chat", "model": model, "replicas": 3}
+    stack.configure(hosts=places, models=[entry], cacheDir="/mnt/nas/hf", purgeOnDestroy=True)
+    stack.secret("apiKey", team.KEY)
+    nas.mount(a, "/mnt/nas")
+    b.ssh("mkdir /mnt/nas")
+    c.ssh(f"mkdir /mnt/disk; mount -t tmpfs -o ro disk /mnt/disk; mkdir -p {CACHE}")
+    c.ssh(f"echo hf_the_users_own >{CACHE}/token")
+    lab.internet.restart_hub()
+    errors = stack.failed_up("--continue-on-error")
+    assert "`cacheDir` is /mnt/nas/hf, and no disk is mounted there" in errors
+    assert "/mnt/disk is read-only" in errors
+    assert b.ssh("ls -A /mnt/nas").stdout == ""
+
+    nas.mount(b, "/mnt/nas")
+    c.ssh("mount -o remount,rw /mnt/disk")
+    before = lab.internet.uplink_bytes()
+    stack.up()
+    shards = sum(each.size for each in Hub().snapshot(model)[1].values() if each.noise)
+
+    def downloaded():
+        return sum(each["sent"] for each in lab.internet.hub_requests() if "xet" in each["path"])
+
+    image = sum(each.path.stat().st_size for each in images.tensorrt_llm("1.3.0rc12").layers)
+    assert downloaded() == shards
+    assert lab.internet.uplink_bytes() - before < shards + 1.5 * image
+    assert "write-weights" not in b.ssh("journalctl -t sudo").stdout
+    assert all(chat(host, team.ports(stack)["chat"]) for host in hosts)
+    seen = c.ssh("docker exec $(docker ps -q) find /root/.cache/huggingface -maxdepth 2").stdout
+    assert seen.split()[2:] == ["/root/.cache/huggingface/hub/models--nvidia--Qwen3-8B-FP8"]
+
+    starts = [len(host.starts()) for host in hosts]
+    stack.configure(hosts=[*places[:2], {"name": "spark-c", "cacheDir": "/mnt/nas/hf"}])
+    nas.mount(c, "/mnt/nas")
+    stack.up()
+    assert (downloaded(), [len(host.starts()) for host in hosts]) == (shards, starts)
+    stored = json.loads(lab.run("trtllm-deploy", "gc", "--stack", "team", "--json").stdout)["hosts"]
+    assert {e["state"] for host in stored for e in host["stored"] if model in e["name"]} == {
+        "in use"
+    }
+
+    stack.destroy()
+    assert (list(nas.FOLDER.rglob("*.*")), c.ssh("find /mnt/disk -type f").stdout) == ([], "")

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import shutil
 import sys
+import time
 
 import pytest
 
@@ -108,9 +109,24 @@ def test_a_rented_vm_serves_comes_back_and_never_outlasts_destroy(lab, cloud):
     stack.up("--refresh")
     assert chat(lab["rented"], 8000)
 
-    lab["rented"].ssh("rm /home/Ubuntu/.ssh/authorized_keys")
-    stack.destroy()
-    assert (cloud.billing, cloud.keys) == ([], [])
+    def autostop(minutes):
+        command = ("autostop", "--stack", "rented", "--idle-minutes", minutes, "--yes", "--json")
+        return json.loads(lab.run("trtllm-deploy", *command, env=stack.env).stdout)
+
+    (vm,), (host,) = cloud.billing, stack.settings()["hosts"]
+    stack.configure(hosts=[host | {"name": "renamed"}])
+    stack.up()
+    assert (cloud.vms, cloud.billing) == ([vm], [vm])
+    assert chat(lab["rented"], 8000)
+    busy = autostop("1")
+    assert (busy["destroyed"], busy["idleMinutes"] < 1) == (False, True)
+
+    cloud.tokens = {"rotated"}
+    stack.secret("massedComputeToken", "rotated")
+    time.sleep(60 * (1 - busy["idleMinutes"]))  # the supervisor's probes go on meanwhile
+    stopped = autostop("1")
+    assert (stopped["destroyed"], stopped["rented"]["renamed"]["cost"] > 0) == (True, True)
+    assert (cloud.billing, cloud.keys, autostop("1")["rented"]) == ([], [], {})
 
 
 def test_a_users_own_program_takes_an_address_that_is_unknown_at_preview(lab, cloud, tmp_path):
@@ -122,5 +138,6 @@ def test_a_users_own_program_takes_an_address_that_is_unknown_at_preview(lab, cl
     stack.up()
     assert models(lab["rented"], 8000) == ["nvidia/Qwen3-8B-FP8"]
     assert stack.outputs()["tunnel"].endswith(f"Ubuntu@{lab['rented'].address}")
+    lab["rented"].ssh("rm /home/Ubuntu/.ssh/authorized_keys")  # destroy needs no login
     stack.destroy()
     assert cloud.billing == []

@@ -73,6 +73,10 @@ def deliver_image(
             job=f"{verb}-{protocol.digest(name)[:8]}",  # jobs on one host need different names
         )
 
+    if workers and origin is own and not with_login:
+        # The fabric's checks take seconds more. A pull that begins now ends if they fail.
+        early, checked = combine(protocol.Pull, image), [group.head.checked]
+        Step(f"{name}-begin-pull", head, "begin-pull", early, parent=parent, waits_for=checked)
     if head not in origin.arrivals:
         share = combine(protocol.ShareImage, origin.request, head.name)
         earlier = [*origin.waits_for, group.usable, linking.between(origin.host, head)]

@@ -27,7 +27,15 @@ ROWS = {
     "cold-limit": Row(1.25, "x the uplink", lambda cold, _: cold.against_the_uplink()),
     "cold-time": Row(0.55, "x the guide", lambda cold, _: cold.against_the_guide()),
     "cold-4-nodes": Row(1.25, "x 2 nodes", lambda cold, _: cold.four_nodes()),
-    "copy": Row(1.43, "x plain TCP", lambda _, warm: weights.copy(warm.pair())),  # 1 / 0.7
+    "cold-bytes-team": Row(1.05, "x one copy", lambda cold, _: cold.uplink_of_the_team()),
+    # These three are times. Their targets are 0.7, 0.9 and 0.9 of the baseline's speed.
+    "copy": Row(1.43, "x plain TCP", lambda _, warm: weights.copy(warm.pair(), "tcp")),
+    "copy-ssh": Row(1.11, "x the best ssh", lambda _, warm: weights.copy(warm.pair(), "ssh")),
+    "one-file": Row(
+        1.11,
+        "x the uplink",
+        lambda cold, warm: weights.one_file(warm.pair(), cold.transfer_seconds),
+    ),
     "model-memory": Row(1.1, "x a tenth of it", lambda _, warm: weights.memory(warm.pair())),
     "model-change": Row(3, "s over the load", lambda _, warm: warm.changed_model()),
     "option": Row(1.3, "x (floor + empty)", lambda _, warm: warm.changed_option()),

@@ -2,14 +2,14 @@
 
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from .. import images
+from .. import images, team
 from ..core import Lab
 from ..hub import Hub
-from ..observe import DRAFT, QWEN
+from ..observe import DRAFT, QWEN, TINYLLAMA
 from ..stack import Stack
 from ..system import LabError, say
 from . import baselines, measure
@@ -36,6 +36,17 @@ class Cold:
         raw = {"uplink_mb": self._pair.megabytes, "one_copy_mb": self._one_copy}
         return Reading(raw["uplink_mb"] / raw["one_copy_mb"], raw)
 
+    def uplink_of_the_team(self) -> Reading:
+        """Two hosts in no MPI group, which both serve one of the two models."""
+        stack, internet = self.lab.up("team"), self.lab.internet
+        internet.restart_hub(SHARD_BYTES)
+        stack.secret("apiKey", team.KEY)
+        before = internet.uplink_bytes()
+        measure.up(stack)
+        one_copy = _megabytes(("nvidia/Qwen3-8B-FP8", TINYLLAMA), images.haproxy())
+        raw = {"uplink_mb": (internet.uplink_bytes() - before) / 1e6, "one_copy_mb": one_copy}
+        return Reading(raw["uplink_mb"] / one_copy, raw)
+
     def against_the_uplink(self) -> Reading:
         pair = self._pair
         raw = {"first_token_s": pair.first_token, "transfer_s": self.transfer_seconds}
@@ -57,11 +68,7 @@ class Cold:
 
     @functools.cached_property
     def _one_copy(self) -> float:
-        """In megabytes, by the registry's and the hub's own sizes."""
-        hub = Hub(SHARD_BYTES)
-        files = [file for repo in (QWEN, DRAFT) for file in hub.snapshot(repo)[1].values()]
-        image = sum(layer.path.stat().st_size for layer in images.tensorrt_llm("1.3.0rc12").layers)
-        return (image + sum(file.size for file in files)) / 1e6
+        return _megabytes((QWEN, DRAFT))
 
     def _follow_the_guide(self, _: Stack) -> float:
         baselines.by_hand(self.lab, "trust")
@@ -92,3 +99,13 @@ class Cold:
         if not measure.answers(head):
             raise LabError(f"The cold start of {name} ended, but its server does not answer")
         return Start(seconds, (internet.uplink_bytes() - before) / 1e6, first_token.result())
+
+
+def _megabytes(models: Iterable[str], *more: images.Image) -> float:
+    """Of the engine's image and these, by the registry's and the hub's own sizes."""
+    hub = Hub(SHARD_BYTES)
+    files = [file for repo in models for file in hub.snapshot(repo)[1].values()]
+    layers = {
+        layer.path for each in (images.tensorrt_llm("1.3.0rc12"), *more) for layer in each.layers
+    }
+    return (sum(each.stat().st_size for each in layers) + sum(file.size for file in files)) / 1e6
