@@ -53,6 +53,7 @@ VERBS = {
     "load": "serving.gateway.sleepers",
     "unload": "serving.gateway.sleepers",
     "adapter": "serving.gateway.adapter_unit",
+    "link-await": "serving.links.near_end",
     "report": "lifecycle.report",
     "inspect": "lifecycle.inspection",
     "gc": "lifecycle.garbage",
