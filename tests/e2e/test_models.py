@@ -1,7 +1,9 @@
 """Several models on one host with two GPUs, reached from a stack that had `model`."""
 
 import json
+import re
 
+from lab import team
 from lab.observe import TINYLLAMA, containers
 from lab.selftest import having, report, selftest
 from lab.system import wait_until
@@ -32,6 +34,34 @@ def entry(name, gpu, **keys):
     return {"name": name, "model": TINYLLAMA, "gpus": [gpu]} | keys
 
 
+def is_draining(host, path):
+    return host.ssh('test -e "/run/trtllm-deploy/$1"', path, check=False).ok
+
+
+def test_a_lone_model_is_closed_to_other_containers_and_drains_before_a_change(h100):
+    stack, host = h100.stack, h100.head
+    address = host.ssh("docker exec trtllm-openai hostname -i").stdout.strip()
+    connect = f"import socket; socket.create_connection(('{address}', 8000), 3)"
+    run = 'docker run --rm --network "$1" --entrypoint python3 "$2" -c "$3"'
+    image = stack.settings()["image"]
+    assert host.ssh(run, "trtllm-deploy", image, connect).ok  # the test itself can connect
+    assert "timed out" in host.ssh(run, "bridge", image, connect, check=False).stderr
+
+    stack.configure(serve=stack.settings().get("serve", {}) | {"maxBatchSize": 7})
+    assert f"{TINYLLAMA} restarts, and is down while it loads." in team.foretold(stack)
+    host.fault("slow-stream", 1)
+    starts = len(host.starts())
+    with host.network(), team.client("http://127.0.0.1:8000/v1") as api:
+        stream = team.open_stream(api, TINYLLAMA)
+        with stack.start_up() as up:
+            wait_until(lambda: is_draining(host, "draining"), "the drain to begin", 120)
+            assert len(host.starts()) == starts
+            host.clear()
+            assert list(stream)[-1].choices[0].finish_reason == "length"
+            said = up.communicate()[0]
+    assert (up.returncode, len(host.starts())) == (0, starts + 1), said
+
+
 def test_models_come_change_and_go_while_the_others_serve(lab, h100):
     stack, host = h100.stack, h100.head
 
@@ -44,27 +74,38 @@ def test_models_come_change_and_go_while_the_others_serve(lab, h100):
     host.fit_gpus(2)
     models = [entry("a", 0, gpuMemory="20GiB"), entry("b", 0, gpuMemory="30GiB"), entry("c", 1)]
     stack.configure(model=None, serve=None, options=None, gpusPerHost=2, models=models)
-    asked = len(lab.internet.hub_requests())
+    before, asked = len(host.starts()), len(lab.internet.hub_requests())
     stack.up()
     downloads = [each for each in lab.internet.hub_requests()[asked:] if "/resolve/" in str(each)]
     assert not [each for each in downloads if "safetensors" in str(each)]
     engines = [name for name in containers(host) if "gateway" not in name]
     assert engines == [f"trtllm-model-{name}" for name in "abc"]
 
-    first, starts = caches(1), len(host.starts())
+    first, starts = caches(before), len(host.starts())
     host.reboot()
     wait_until(lambda: len(host.starts()) >= starts + 3 and command("status").ok, "all three", 120)
     assert caches(starts) == first
 
     starts = len(host.starts())
-    stack.configure(models=[*models[:2], entry("d", 1)])  # d needs the whole of c's GPU
+    # a needs memory that b gives up, and d needs the whole of c's GPU.
+    models = [entry("a", 0, gpuMemory="50GiB"), entry("b", 0, gpuMemory="10GiB"), entry("d", 1)]
+    stack.configure(models=models)
+    assert [each for each in team.foretold(stack) if each[1] == " "] == [
+        "a restarts, and is down while it loads.",
+        "b restarts, and is down while it loads.",
+        "c is removed, once its open requests have ended.",
+        "d starts on h100.",
+    ]
     stack.up()
-    assert len(host.starts()) == starts + 1
+    started = sorted(each["port"] for each in host.starts()[starts:])
+    assert started == sorted(team.ports(stack).values())
     replicas = json.loads(command("status", "--json").stdout)["replicas"]
     assert {each["name"]: each["generation"]["ok"] for each in replicas} == dict.fromkeys(
         "abd", True
     )
     assert command("chat", "--model", "d", "Hello").stdout
+    log = command("logs", "--gateway", "--since", "5m").stdout
+    assert re.match(r"\d{4}-\d\d-\d\dT", log) and '"model":"d"' in log
     assert "Application startup complete" in command("logs", "--model", "b").stdout
     assert "It has a, b, d" in command("chat", "--model", "c", "Hello").stderr
 

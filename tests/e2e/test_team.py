@@ -7,6 +7,7 @@ import openai
 import pytest
 
 from lab import deployed, team
+from lab.observe import containers
 from lab.system import wait_until
 from lab.team import HELLO, KEY
 
@@ -25,12 +26,24 @@ def starts(hosts, port):
     return [sum(each["port"] == port for each in host.starts()) for host in hosts]
 
 
+def engines(host):
+    prefix = "trtllm-model-"
+    return [each.removeprefix(prefix) for each in containers(host) if each.startswith(prefix)]
+
+
 def test_a_team_shares_one_endpoint_through_every_change(lab):
     pair = deployed.begin(lab, "team")
     stack, hosts = pair.stack, pair.hosts
     stack.secret("apiKey", KEY)
     ci = keys(lab, "add", "ci", "--model", "small")
-    stack.up()
+    assert {
+        "chat starts on spark-a, spark-b.",
+        "small starts on spark-b.",
+        "The key ci starts working.",
+    } <= set(team.foretold(stack))
+    assert "small: A prompt may have up to" in stack.up().stdout
+    the_replicas_started_side_by_side(stack)
+    assert team.foretold(stack) == []
     url, ports = stack.outputs()["endpoint"], team.ports(stack)
     assert url == f"http://{pair.head.address}:8000/v1"
 
@@ -40,16 +53,31 @@ def test_a_team_shares_one_endpoint_through_every_change(lab):
         with team.steady_load(url, "chat", "chat", "small") as tally:
             a_bad_change_stops_at_the_first_replica(stack, hosts, ports)
             team.change_chat(stack, team.GOOD_CHANGE)
+            assert team.foretold(stack) == ["chat rolls, with no downtime."]
             stack.up()
             assert (starts(hosts, ports["chat"]), starts(hosts, ports["small"])) == ([3, 2], [0, 1])
             a_new_key_cuts_no_stream(lab, stack, url, ci, hosts[1], ports)
         assert tally.answered > 100 and not tally.failures, str(tally)
         it_comes_back_after_a_reboot(api, hosts)
+        replicas_move_and_leave_and_no_request_fails(stack, url, hosts)
 
     assert KEY not in json.dumps(stack.export()) + pair.head.ssh("journalctl").stdout
     assert stack.up("--refresh").changes == {}
     stack.destroy()
     assert [pair.left_behind(host) for host in hosts] == [set(), set()]
+
+
+def the_replicas_started_side_by_side(stack):
+    def name(urn):
+        return urn.rpartition("::")[2]
+
+    needs = {
+        name(each["urn"]): list(map(name, each.get("dependencies", ())))
+        for each in stack.export()["deployment"]["resources"]
+    }
+    for host in ("spark-a", "spark-b"):
+        earlier = needs[f"chat@{host}-start"]
+        assert earlier and not [each for each in earlier if each.endswith(("start", "activate"))]
 
 
 def requests_are_routed_across_hosts(api, hosts):
@@ -89,17 +117,10 @@ def a_new_key_cuts_no_stream(lab, stack, url, old, host, ports):
     with team.client(url, old) as api:
         with pytest.raises(openai.PermissionDeniedError):
             ask(api, "chat")
-        stream = api.chat.completions.create(
-            model="small",
-            messages=HELLO,
-            max_tokens=400,
-            stream=True,
-            extra_body={"ignore_eos": True},
-        )
-        next(stream)
+        stream = team.open_stream(api, "small")
         new = keys(lab, "add", "ci", "--replace")
-        changed = stack.up().own_changes.keys()
-        assert changed == {"api-gateway-cleanup", "api-gateway"}
+        assert team.foretold(stack) == ["The key ci starts working, and its old value stops."]
+        assert stack.up().own_changes.keys() == {"api-keys-cleanup", "api-keys"}
         with pytest.raises(openai.AuthenticationError):
             ask(api, "small")
         host.clear()
@@ -125,3 +146,26 @@ def it_comes_back_after_a_reboot(api, hosts):
     before = team.served(hosts[1], "chat")
     wait_until(lambda: answers("small"), "small to answer")
     wait_until(lambda: answers("chat") and team.served(hosts[1], "chat") > before, "both replicas")
+
+
+def replicas_move_and_leave_and_no_request_fails(stack, url, hosts):
+    """The replica that is down is the one whose turn would come last."""
+    chat, small = stack.settings()["models"]
+    hosts[1].ssh("systemctl stop trtllm-model@chat")
+    chat, small = chat | {"serve": {"port": 9100}}, small | {"hosts": ["spark-a"]}
+    with team.steady_load(url, "chat", "chat", "small") as tally:
+        stack.configure(models=[chat, small])
+        assert team.foretold(stack) == [
+            "chat rolls, with no downtime.",
+            "small moves from spark-b to spark-a, with no downtime.",
+        ]
+        stack.up()
+        assert starts(hosts, 9100) == [1, 1]
+        assert [engines(host) for host in hosts] == [["chat", "small"], ["chat"]]
+
+        stack.configure(models=[chat | {"hosts": ["spark-b"], "replicas": 1}, small])
+        assert "chat loses a replica on spark-a, with no downtime." in team.foretold(stack)
+        stack.up()
+        assert starts(hosts, 9100) == [1, 1]
+        assert [engines(host) for host in hosts] == [["small"], ["chat"]]
+    assert tally.answered > 50 and not tally.failures, str(tally)

@@ -36,6 +36,21 @@ def change_chat(stack: Stack, serve: dict[str, Any]) -> None:
     stack.configure(models=[chat | {"serve": serve}, *others])
 
 
+def foretold(stack: Stack) -> list[str]:
+    """The sentences in which a preview says what `up` will do to the models and the keys."""
+    said = (event.get("diagnosticEvent", {}) for event in stack.preview().events)
+    return [each["message"].strip() for each in said if each.get("severity") == "info"]
+
+
+def open_stream(api: openai.OpenAI, model: str) -> openai.Stream[Any]:
+    """A long answer that has begun. It lasts for as long as its engine has `slow-stream`."""
+    stream = api.chat.completions.create(
+        model=model, messages=HELLO, max_tokens=400, stream=True, extra_body={"ignore_eos": True}
+    )
+    next(stream)
+    return stream
+
+
 def served(host: Host, name: str) -> int:
     """How many requests for this name the host's engines have finished."""
     return sum(r["as"] == name and r["outcome"] == "finished" for r in host.requests())
