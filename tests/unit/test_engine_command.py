@@ -247,7 +247,9 @@ def test_what_is_accepted(changes, warning):
         (EMBED | {"serve": {"toolParser": "qwen3"}}, "serve.toolParser: a model with task: embed"),
         ({"model": "", "models": [ON_DEMAND | {"load": "always"}]}, "idleMinutes: only a model"),
         ({"model": "", "models": [ON_DEMAND], "contextLength": 8192}, "contextLength: with models"),
-        # What follows from a refused name is not reported as well.
+        # What follows from a refused value is not reported as well.
+        ({"model": "", "models": [ON_DEMAND | {"load": "lazy"}]}, "load: must be 'always' or"),
+        ({"expose": "LAN.", "gateway": {"listen": "tailscale0"}}, "expose: must be"),
         (
             {
                 "model": "",

@@ -34,7 +34,11 @@ _STRUCTURES = (
     "gateway",
     "skipchecks",
 )
+# A refused value is read as its default. What follows from that alone is not reported as well.
 _REFUSED_THEN_MISSING = (
+    (r"models\[\d+\]\.load", r"models\[\d+\]\.idleMinutes"),
+    (r"hosts\b|gpusPerHost|models\[\d+\]\.(gpus|hosts)", r".*recipe: \S+ is written for"),
+    (r"expose:", r"gateway\.listen: needs"),
     (r"hosts\[\d+\]\.fabric", "hosts: no fabric"),
     (r"models\b", "model: is required"),
     (r"models\b", "image: is required"),
@@ -98,7 +102,6 @@ def load(config: Mapping[str, str], secret_keys: Collection[str], recipes: str =
     found = Findings(too_few) + recipe.check_images(settings.entries, used)
     found += check_settings(settings, secrets)
     found += check_webhooks(settings.monitoring, secrets)
-    # What was refused above would be reported again here, as missing.
     again = tuple(
         missing
         for refused, missing in _REFUSED_THEN_MISSING

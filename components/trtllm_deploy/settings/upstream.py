@@ -116,10 +116,15 @@ _ADDED_IN_1_3 = {
 # Read from the main branch. Which image first had each is not known; support.LATER has them.
 _ADDED_LATER = {
     "flags": """
-        input_processor_workers max_queue_delay max_queue_size media_load_workers no_telemetry
+        allow_request_chat_template input_processor_workers max_queue_delay max_queue_size
+        media_load_workers no_telemetry
     """,
-    "reasoning_parsers": "gemma4 minimax_m2 qwen3_5",
-    "tool_parsers": "gemma4 glm4 glm47 minimax_m2",
+    "kv_cache_config": "avg_seq_len block_reuse_policy disk_cache_size mamba_state_cache_interval",
+    "decoding_types": "DFlash",
+    "reasoning_parsers": """
+        deepseek_v4 gemma4 kimi_k2 kimi_k25 minimax_m2 minimax_m3 nemotron-v3 qwen3_5
+    """,
+    "tool_parsers": "deepseek_v4 gemma4 glm4 glm47 minimax_m2 minimax_m3",
 }
 _GONE_IN_1_3 = {
     "options": "enable_sleep fail_fast_on_attention_window_too_large",
