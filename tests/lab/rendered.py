@@ -90,7 +90,8 @@ def _ask(host: Loopback, commands: list[list[str]], task: str) -> None:
     judge.launched()
     options, capabilities = yaml.safe_dump(SPECULATION), protocol.Capabilities(task)
     described = protocol.Server("any", "", host.port, [], options, {}, capabilities)
-    with contextlib.closing(probe.Probe(described, judge)):
+    container = protocol.Container("", "", "", "", [], protocol.Weights("m"))
+    with contextlib.closing(probe.Probe(described, judge, container)):
         wait_until(lambda: judge.serving_since, "the probe to get an answer")
     for command, *arguments in commands:
         with contextlib.redirect_stdout(io.StringIO()):
