@@ -37,8 +37,9 @@ SLOT = {
     "container": {"name": protocol.SINGLE, "state": "running"},
     "supervisor": releases.Status(phase="serving", restarts=2, failure="Died\nCause: memory"),
 }
+ASLEEP = releases.Status(phase="asleep", on_demand=True)
 STATUS = {
-    "slots": {"": SLOT},
+    "slots": {"": SLOT, "lazy": SLOT | {"supervisor": ASLEEP}},
     "gpus": [machine.Gpu("NVIDIA H100", 80 << 30, 73 << 30)],
     "memory": {"available": 100 << 30, "total": 120 << 30},
     "problems": [],
@@ -119,6 +120,9 @@ def project(tmp_path_factory):
         about = {"model": MODEL, "aliases": [], "running": True, "replicas": [place]}
         outputs["models"] = {MODEL: about, "spare": about | {"running": False}}
         outputs["models"]["spare"]["replicas"] = [place | {"slot": "spare", "port": 1}]
+        outputs["models"]["lazy"] = about | {"load": "onDemand"}
+        outputs["models"]["lazy"]["replicas"] = [place | {"slot": "lazy", "port": 1}]
+        about["capabilities"] = {"prompt_length": 8192, "limited_by": "serve.maxNumTokens"}
         (project.folder / "outputs.json").write_text(json.dumps(outputs))
         project.pulumi("stack", "init", "main")
         project.pulumi("config", "set", "--secret", "sshPrivateKey", stdin=server.key("user"))
@@ -139,10 +143,13 @@ def test_status_shows_each_node_and_goes_by_generation(project):
     out = project.run("status -s main")[0]
     for part in ("73.0 of 80.0 GiB used", "  Cause: memory", "none accepted", "absent cannot be"):
         assert part in out
-    project.host.fault("zombie", "503")
+    assert "up to 8,192 tokens" in out and "asleep" in project.run("status -s main --model lazy")[0]
+    project.host.fault("zombie")
     report = json.loads(project.run("status -s main --json", status=3)[0])
     project.host.clear("zombie")
-    assert report["supervisor"]["phase"] == "serving" and "503" in report["generation"]["error"]
+    assert (
+        report["supervisor"]["phase"] == "serving" and "shut down" in report["generation"]["error"]
+    )
     assert [node["reachable"] for node in report["nodes"]] == [True, False]
 
 

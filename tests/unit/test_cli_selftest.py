@@ -1,15 +1,16 @@
 """`trtllm-deploy selftest`: its output, and its checks of the endpoint, on loopback."""
 
 import json
+from unittest.mock import Mock
 
 import httpx
 import pytest
 
 from lab.engine.loopback import Loopback
 from lab.observe import TINYLLAMA
-from trtllm_deploy.cli import main, selftest
+from trtllm_deploy.cli import connection, main, selftest
 from trtllm_deploy.cli.deployment import Deployment, Replica
-from trtllm_deploy.cli.selftest import endpoint_checks
+from trtllm_deploy.cli.selftest import endpoint_checks, replica_checks
 from trtllm_deploy.inference import openai_api
 from trtllm_deploy.node.protocol.errors import Failure
 
@@ -60,6 +61,17 @@ def test_a_model_that_is_not_listed_fails(host):
     with openai_api.connect(host.url) as client:
         assert endpoint_checks.lists(client, [TINYLLAMA]).result == "pass"
         assert "does not list code" in endpoint_checks.lists(client, [TINYLLAMA, "code"]).detail
+
+
+def test_a_sleeping_model_is_woken_only_when_it_is_named(host, monkeypatch):
+    lazy = Replica("any", TINYLLAMA, ["a"], "any", host.port, on_demand=True)
+    engine = Mock(phase="asleep", networks=[], server=Mock(options=""), container=Mock(peers=[]))
+    monkeypatch.setattr(replica_checks, "_engines", lambda *_: {"any": engine})
+    monkeypatch.setattr(connection, "is_private", lambda _: False)
+    for model, result in ((None, "skip"), ("any", "pass")):
+        rows = selftest.rows(Deployment(host.url, [lazy], HOSTS), model)
+        results = {row["check"]: row["result"] for row in rows}
+        assert (results["replicas"], results["chat"]) == ("pass", result)
 
 
 def test_a_host_that_is_down_fails_the_endpoint_and_its_replica(monkeypatch):

@@ -55,6 +55,7 @@ def parser() -> ArgumentParser:
         ("fabric", "measure the links between the hosts", (_stack, _json)),
         ("recipes", "list ready-made settings, or see if a model fits", (_stack, _json, _recipes)),
         ("gc", "show what takes the disks, and remove what is unused", (_stack, _json, _gc)),
+        ("autostop", "destroy rented VMs that no client uses", (_stack, _json, _autostop)),
         ("init", "write a new Pulumi project", (_init, _recipe)),
         ("setup", "install Pulumi, and set a stack's hosts and secrets", (_setup, _recipe)),
     ):
@@ -236,6 +237,12 @@ def _recipes(command: ArgumentParser) -> None:
 
 def _gc(command: ArgumentParser) -> None:
     command.add_argument("-y", "--yes", action="store_true", help="remove without asking")
+
+
+def _autostop(command: ArgumentParser) -> None:
+    about = "how long with no request counts as idle"
+    command.add_argument("--idle-minutes", type=_count, required=True, metavar="N", help=about)
+    command.add_argument("-y", "--yes", action="store_true", help="destroy without asking")
 
 
 def _recipe(command: ArgumentParser) -> None:

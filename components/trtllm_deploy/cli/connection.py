@@ -11,9 +11,8 @@ import httpx
 
 from ..inference import openai_api
 from ..node.protocol.errors import Failure
-from ..ssh.openssh import Session
 from . import output
-from .deployment import Deployment, Replica
+from .deployment import Deployment
 
 LOOPBACK = ("127.0.0.1", "::1", "localhost")
 _CONNECT_SECONDS = 3
@@ -31,8 +30,13 @@ def connect(
                 raise Failure(f"{args.url} lists no model. Name one with --model.")
             yield client, listed[0]
         return
-    deployment = deployment or Deployment.read(args.stack)
-    model = deployment.running(args.model).name
+    with to_stack(deployment or Deployment.read(args.stack), args.model) as connected:
+        yield connected
+
+
+@contextlib.contextmanager
+def to_stack(deployment: Deployment, name: str | None) -> Iterator[tuple[httpx.Client, str]]:
+    model = deployment.running(name).name
     with endpoint(deployment, tunnelled=needs_tunnel(deployment)) as url:
         key = key_for(deployment, url, [model])
         with openai_api.connect(url, key, deployment.ca_certificate) as client:
@@ -75,16 +79,6 @@ def endpoint(deployment: Deployment, *, tunnelled: bool) -> Iterator[str]:
 
 def local_url(deployment: Deployment, port: int) -> str:
     return str(httpx.URL(deployment.endpoint).copy_with(host="127.0.0.1", port=port))
-
-
-@contextlib.contextmanager
-def engine(session: Session, replica: Replica) -> Iterator[httpx.Client]:
-    """A client of one replica, past any gateway. The session is to the replica's head."""
-    with (
-        session.tunnel(replica.port) as port,
-        openai_api.connect(f"http://127.0.0.1:{port}/v1") as client,
-    ):
-        yield client
 
 
 def key_for(deployment: Deployment, url: str, models: list[str]) -> str:

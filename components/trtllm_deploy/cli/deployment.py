@@ -17,6 +17,8 @@ from .project import Config, pulumi
 
 Json = dict[str, Any]
 
+# The phases of an on-demand model that does not serve, and is well.
+RESTING = ("asleep", "asking", "loading", "stopping")
 _OUTPUTS = ("model", "models", "endpoint", "logins")
 
 
@@ -30,6 +32,7 @@ class Replica:
     aliases: list[str] = field(default_factory=list)
     running: bool = True
     capabilities: Capabilities = field(default_factory=Capabilities)
+    on_demand: bool = False
 
     @property
     def paused(self) -> str:
@@ -135,6 +138,7 @@ def _replica(name: str, model: Json, place: Json) -> Replica:
         model["aliases"],
         model["running"],
         protocol.decode(Capabilities, model.get("capabilities", {})),
+        model.get("load") == protocol.ON_DEMAND,
     )
 
 

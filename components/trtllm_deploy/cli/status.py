@@ -4,7 +4,7 @@ import textwrap
 import time
 from argparse import Namespace
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict
 
 from ..node.protocol.capabilities import Capabilities
@@ -12,7 +12,7 @@ from ..node.protocol.errors import Failure
 from ..ssh import openssh, remote_node
 from ..vendors import cost
 from . import output
-from .deployment import Deployment, Json, Replica
+from .deployment import RESTING, Deployment, Json, Replica
 
 NOT_GENERATING = 3
 _PROBE_SECONDS = 20
@@ -22,7 +22,7 @@ _PARTS = ("unit", "container")
 def run(args: Namespace) -> int:
     with ThreadPoolExecutor(1) as pool:
         reading = pool.submit(Deployment.read, args.stack)
-        from . import connection  # noqa: F401  # It loads httpx, while Pulumi reads the stack.
+        from ..inference import openai_api  # noqa: F401  # slow, so done while Pulumi works
 
         deployment = reading.result()
     chosen = deployment.select(args.model)
@@ -44,7 +44,8 @@ def run(args: Namespace) -> int:
         report["rented"] = {n: cost.so_far(vm, time.time()) for n, vm in deployment.rented.items()}
     (output.print_json if args.json else show)(report)
     expected = [each for each in replicas if each["running"]] or replicas
-    return 0 if all(each["generation"]["ok"] for each in expected) else NOT_GENERATING
+    well = all(each["generation"]["ok"] or _rests(each["supervisor"]) for each in expected)
+    return 0 if well else NOT_GENERATING
 
 
 def _visit(deployment: Deployment, host: str, chosen: list[Replica]) -> tuple[Json, list[Json]]:
@@ -57,9 +58,9 @@ def _visit(deployment: Deployment, host: str, chosen: list[Replica]) -> tuple[Js
     else:
         with session, ThreadPoolExecutor(len(own) + 1) as pool:
             describing = pool.submit(_node, session, host)
-            generations = list(pool.map(lambda each: _generation(session, each), own))
+            generations = list(pool.map(lambda each: _generation(session, each, describing), own))
             node = describing.result()
-    supervisors = (node["slots"].get(each.slot, {}).get("supervisor") for each in own)
+    supervisors = (_supervisor(node, each) for each in own)
     return node, [
         asdict(replica) | {"supervisor": supervisor, "generation": generation}
         for replica, supervisor, generation in zip(own, supervisors, generations, strict=True)
@@ -79,14 +80,27 @@ def _silent(host: str, error: Failure) -> Json:
     return {"name": host, "reachable": False, "problems": [str(error)], "slots": {}}
 
 
-def _generation(session: openssh.Session, replica: Replica) -> Json:
+def _supervisor(node: Json, replica: Replica) -> Json | None:
+    supervisor: Json | None = node["slots"].get(replica.slot, {}).get("supervisor")
+    return supervisor
+
+
+def _rests(supervisor: Json | None) -> bool:
+    return bool(supervisor and supervisor.get("on_demand") and supervisor["phase"] in RESTING)
+
+
+def _generation(session: openssh.Session, replica: Replica, node: Future[Json]) -> Json:
     from ..inference import openai_api
-    from . import connection
 
     if not replica.running:
         return _not_generating(replica.paused)
+    if replica.on_demand and _rests(_supervisor(node.result(), replica)):
+        return _not_generating("It loads on demand.")
     try:
-        with connection.engine(session, replica) as client:
+        with (
+            session.tunnel(replica.port) as port,  # past the gateway, which would hide a replica
+            openai_api.connect(f"http://127.0.0.1:{port}/v1") as client,
+        ):
             started, steps = time.monotonic(), None
             if replica.capabilities.task == "embed":
                 openai_api.embed(client, replica.model, [openai_api.PROMPT], _PROBE_SECONDS)

@@ -2,7 +2,7 @@
 
 import shlex
 from argparse import Namespace
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 from ..inference import benchmark
 from ..node.protocol.errors import Failure
@@ -89,13 +89,12 @@ def _placed(change: Change, model: str, config: Config) -> Change:
 def _try(experiment: Experiment, before: Deployment, change: Change, args: Namespace) -> Trial:
     try:
         deployed = Deployment.of(experiment.deploy(change), before.credentials)
-        replica = deployed.running(args.model)
-        with (
-            deployed.session(replica.hosts[0]) as session,
-            connection.engine(session, replica) as client,
+        with connection.to_stack(replace(deployed, keys=before.keys), args.model) as (
+            client,
+            model,
         ):
             result = benchmark.measure(
-                client, replica.model, args.concurrency, args.rounds, args.max_tokens
+                client, model, args.concurrency, args.rounds, args.max_tokens
             )
     except Failure as error:
         output.note(f"{change} failed: {error}")

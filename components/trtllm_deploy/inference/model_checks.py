@@ -16,6 +16,7 @@ from . import openai_api
 from .openai_api import Json
 
 FIRST_SECONDS = 30  # for the first request, which asks for one token
+WAKE_SECONDS = 1800  # in its place, if it has to load the model
 SECONDS = 180  # for each later one
 ANSWER_TOKENS = 1500  # leaves room for reasoning
 LONG_PROMPT, SHORTEST_LIMIT = 16_000, 1000  # tokens
@@ -59,6 +60,7 @@ class Features:
     speculation: bool = False
     prompt_length: int = 0  # in tokens, if it is known
     embeds: bool = False
+    on_demand: bool = False
 
 
 @dataclass
@@ -81,11 +83,12 @@ class _Model:
 def run(client: httpx.Client, name: str, features: Features) -> Iterator[tuple[str, Outcome]]:
     """Yields each check's name and outcome. If the model does not answer, there is only one."""
     model = _Model(client, name, features)
+    patience = WAKE_SECONDS if features.on_demand else FIRST_SECONDS
     if features.embeds:
-        yield "embeddings", _embeddings(client, name)
+        yield "embeddings", _embeddings(client, name, patience)
         return
     try:
-        model.chats = openai_api.can_chat(client, name, FIRST_SECONDS)
+        model.chats = openai_api.can_chat(client, name, patience)
     except Failure as error:
         yield "chat", failed(error, openai_api.ASK_STATUS)
         return
@@ -219,10 +222,10 @@ def _drafts(model: _Model) -> Outcome:
     )
 
 
-def _embeddings(client: httpx.Client, name: str) -> Outcome:
+def _embeddings(client: httpx.Client, name: str, seconds: float) -> Outcome:
     texts = ["The cat sat on the mat.", "A cat sat on a mat.", "Interest rates rose in March."]
     try:
-        first, alike, unlike = openai_api.embed(client, name, texts, FIRST_SECONDS)
+        first, alike, unlike = openai_api.embed(client, name, texts, seconds)
     except Failure as error:
         return failed(error, openai_api.ASK_STATUS)
     if _similarity(first, alike) > _similarity(first, unlike):

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import ssl
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,10 +16,9 @@ Json = dict[str, Any]
 
 PROMPT = "Paris is great because"
 PROBE_TOKENS = 32  # enough decoding steps to tell whether drafts are accepted
-POLL_SECONDS = 0.1
 ASK_STATUS = "Try `trtllm-deploy status`."
 _REMEDIES = {
-    401: "Set TRTLLM_API_KEY to the stack's apiKey.",
+    401: "Set TRTLLM_API_KEY to one of the stack's keys: `trtllm-deploy keys`",
     403: "Set TRTLLM_API_KEY to a key that may use this model.",
     404: "Check the URL, which ends in /v1.",
     429: "Wait a minute, or set TRTLLM_API_KEY to a key with a higher limit.",
@@ -132,26 +130,6 @@ def probe(client: httpx.Client, model: str, seconds: float) -> Reply:
     return reply
 
 
-def wait_until_ready(client: httpx.Client, model: str, seconds: float) -> Reply:
-    """Poll until /v1/models lists the model, then require that it generates."""
-    deadline = time.monotonic() + seconds
-    while True:
-        try:
-            listed = models(client, min(seconds, 10))
-            if model in listed:
-                return probe(client, model, max(deadline - time.monotonic(), 1))
-            found = f"/v1/models lists {', '.join(listed) or 'nothing'}."
-        except Unavailable as error:
-            found = str(error)
-        if time.monotonic() >= deadline:
-            raise Failure(f"{model} was not ready after {seconds:g} s. {found}")
-        time.sleep(POLL_SECONDS)
-
-
-class Unavailable(Failure):
-    """No answer, or a gateway's 502, 503 or 504. The engine may still be loading."""
-
-
 class NoChatTemplate(Failure):
     """The model is a base model, which continues text but cannot chat."""
 
@@ -174,7 +152,7 @@ def _call(
             yield response
     except httpx.HTTPError as error:
         reason = str(error).rstrip(".") or type(error).__name__
-        raise Unavailable(f"No answer from {url}: {reason}. {ASK_STATUS}") from None
+        raise Failure(f"No answer from {url}: {reason}. {ASK_STATUS}") from None
     except (ValueError, LookupError, TypeError, AttributeError):
         raise Failure(f"{url} did not answer as an OpenAI-compatible server does.") from None
 
@@ -193,8 +171,7 @@ def _refusal(response: httpx.Response) -> Failure:
         )
     status = response.status_code
     message = f"{response.url} answered {status}: {detail.strip()[:500] or response.reason_phrase}"
-    kind = Unavailable if status in (502, 503, 504) else Failure
-    return kind(f"{message}\n{_REMEDIES.get(status, '')}".rstrip())
+    return Failure(f"{message}\n{_REMEDIES.get(status, '')}".rstrip())
 
 
 def parse(body: Json) -> Reply:

@@ -72,7 +72,10 @@ def rows(deployment: Deployment, model: str | None = None) -> Iterator[Json]:
         for name, replicas in models.items():
             yield _row(name, "replicas", replica_checks.serving(replicas))
             yield _row(name, "rdma", replica_checks.rdma(replicas))
-            if client:
+            if not model and all(each.rests for each in replicas):  # waking it may stop another
+                remedy = f"To wake and check it, run `trtllm-deploy selftest --model {name}`."
+                yield _row(name, "chat", Outcome("skip", "It is asleep.", remedy))
+            elif client:
                 yield from _of_model(client, name, replica_checks.features(replicas))
 
 

@@ -8,20 +8,30 @@ import yaml
 
 from ...inference.model_checks import Features, Outcome
 from ...node import protocol
-from ...node.protocol.capabilities import Capabilities
 from ...node.protocol.errors import Failure
 from ...ssh import remote_node
-from ..deployment import Deployment, Replica
+from ..deployment import RESTING, Deployment, Replica
 
 
 @dataclass(frozen=True)
 class Running:
     """One replica, as its first host describes it."""
 
-    host: str
-    capabilities: Capabilities
+    replica: Replica
     engine: protocol.Engine | None
     problem: str = ""  # why there is no `engine`
+
+    @property
+    def host(self) -> str:
+        return self.replica.hosts[0]
+
+    @property
+    def serves(self) -> bool:
+        return bool(self.engine and self.engine.phase == "serving")
+
+    @property
+    def rests(self) -> bool:
+        return bool(self.replica.on_demand and self.engine and self.engine.phase in RESTING)
 
 
 def read(deployment: Deployment, replicas: Sequence[Replica]) -> dict[str, list[Running]]:
@@ -36,8 +46,7 @@ def read(deployment: Deployment, replicas: Sequence[Replica]) -> dict[str, list[
             engine, problem = asked[host].result().get(replica.slot), f"{host} does not run it."
         except Failure as error:
             engine, problem = None, str(error)
-        found = Running(host, replica.capabilities, engine, problem)
-        models.setdefault(replica.name, []).append(found)
+        models.setdefault(replica.name, []).append(Running(replica, engine, problem))
     return models
 
 
@@ -47,7 +56,8 @@ def _engines(deployment: Deployment, host: str) -> dict[str, protocol.Engine]:
 
 
 def features(replicas: Sequence[Running]) -> Features:
-    able, engines = replicas[0].capabilities, [each.engine for each in replicas if each.engine]
+    able = replicas[0].replica.capabilities
+    engines = [each.engine for each in replicas if each.engine]
     options = (engines and yaml.safe_load(engines[0].server.options)) or {}
     return Features(
         tool_parser=able.tools,
@@ -56,18 +66,19 @@ def features(replicas: Sequence[Running]) -> Features:
         speculation=bool(options.get("speculative_config")),
         prompt_length=able.prompt_length,
         embeds=able.task == "embed",
+        on_demand=replicas[0].replica.on_demand,
     )
 
 
 def serving(replicas: Sequence[Running]) -> Outcome:
     """The gateway hides a replica that is down, so requests alone would not find it."""
-    phases = {each.engine and each.engine.phase for each in replicas}
-    if phases == {"serving"}:
-        return Outcome("pass", f"Serving on {', '.join(each.host for each in replicas)}.")
+    if all(each.serves or each.rests for each in replicas):
+        states = (f"{'Serving' if each.serves else 'Asleep'} on {each.host}." for each in replicas)
+        return Outcome("pass", " ".join(states))
     causes = [
         f"On {each.host} it is in the phase {each.engine.phase}." if each.engine else each.problem
         for each in replicas
-        if not each.engine or each.engine.phase != "serving"
+        if not (each.serves or each.rests)
     ]
     remedy = "If it is loading, wait. Otherwise `trtllm-deploy status` shows its last failure."
     return Outcome("fail", " ".join(causes), remedy)
