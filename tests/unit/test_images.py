@@ -1,10 +1,13 @@
 """Pulling and copying images, on in-memory hosts."""
 
+import os
+
 import pytest
 
 from lab.memory.requests import IMAGE
 from trtllm_deploy.node import protocol
 from trtllm_deploy.node.artifacts import registry
+from trtllm_deploy.node.protocol import paths
 from trtllm_deploy.node.protocol.errors import Failure
 
 
@@ -154,3 +157,31 @@ def test_an_image_is_awaited_only_until_it_is_here(pair):
     assert is_awaited()
     pull(head).result()
     assert not is_awaited()
+
+
+@pytest.mark.parametrize("ends", ["the run", "the pull", "a peer has it"])
+def test_an_early_pull_lasts_no_longer_than_it_is_of_use(pair, ends):
+    head, peer = pair
+
+    def slow_docker(process):
+        head.sleep(60 if process.argv[1] == "pull" else 0)
+        return head.docker(process)
+
+    head.programs["docker"] = slow_docker
+    program = head.verb("begin-pull", protocol.Pull(IMAGE))["tether"]
+    reading, writing = os.pipe()
+    with open(reading) as stdin, open(writing, "w") as controller:
+        early = head.spawn([paths.NODE, *program])
+        early.stdin = stdin
+        head.sleep(5)
+        assert (pulls(head), early.returncode) == (1, None)
+        if ends == "the run":
+            controller.close()
+        elif ends == "a peer has it":
+            peer.docker.images.add(IMAGE)
+            pull(head, peer).result()
+        assert head.wait(lambda: early.returncode == 0, 60 if ends == "the pull" else 1)
+    head.sleep(60)
+    noted = bool(head.module("host.ledger").read().find("image", IMAGE))
+    assert (IMAGE in head.docker.images, noted) == (ends != "the run",) * 2
+    assert (head.verb("begin-pull", protocol.Pull(IMAGE)) == {}) == (ends != "the run")

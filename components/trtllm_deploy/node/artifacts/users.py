@@ -29,8 +29,11 @@ def add(snapshot: Path, fetched: list[str]) -> None:
     mark = next(iter(_own(snapshot)), fresh)
     ledger.own("host", mark)
     user = User(record.stack.partition("@")[0], record.owners.get("host", ""), fetched)
-    with contextlib.suppress(OSError):  # a cache that is complete may be read-only
+    try:
         system.write(mark, protocol.encode(user))
+    except OSError:  # a cache that is complete may be read-only
+        if not mark.exists():
+            ledger.forget("tree", mark)
 
 
 def leave(snapshot: Path) -> None:

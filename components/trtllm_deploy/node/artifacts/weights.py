@@ -91,16 +91,18 @@ def _pin(request: protocol.Fetch, client: Client) -> Manifest:
 
 
 def _gather(request: protocol.Fetch, manifest: Manifest, client: Client) -> None:
-    try:
-        if cache.expect(manifest):
-            with users.downloading(cache.snapshot(manifest.model, manifest.commit).parents[1]):
+    if cache.expect(manifest):
+        with users.downloading(cache.snapshot(manifest.model, manifest.commit).parents[1]):
+            try:
                 cache.look_again(manifest)
+                cache.expect(manifest)  # again, as the one that we waited for may have failed
                 _take_what_is_near(manifest, request.peers)
                 if names := cache.missing(manifest):
                     download.Download(client, manifest, names, request.image).run()
-    finally:
-        names = cache.settle(manifest)
-    copying.require_all(manifest, names)
+            except BaseException:
+                cache.settle(manifest)
+                raise
+    copying.require_all(manifest, cache.settle(manifest))
 
 
 def _take_what_is_near(manifest: Manifest, addresses: list[str]) -> None:
