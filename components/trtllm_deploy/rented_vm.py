@@ -6,6 +6,7 @@ import pulumi
 import pydantic
 from pulumi import dynamic
 
+from ._steps import console
 from ._steps.engine_version import require_recent_pulumi
 from ._steps.step import combine
 from .providers.base import stack_name
@@ -97,7 +98,7 @@ class RentedVm(pulumi.ComponentResource):
 
     def _warn_if_above(self, limit: float | None, price: float | None) -> None:
         if limit and price and price > limit:
-            pulumi.log.warn(
+            console.warn(
                 f"The running VM costs ${price:.2f} an hour, above maxHourlyPrice, which only "
                 "refuses a launch. It bills until `pulumi destroy`.",
                 self,
@@ -137,7 +138,7 @@ def _checked_machine(machine: object) -> MassedCompute:
         return MassedCompute.model_validate(machine)
     except pydantic.ValidationError as invalid:
         faults = [f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in invalid.errors()]
-        raise pulumi.RunError("RentedVm: " + "; ".join(faults)) from None
+        raise console.refusal("RentedVm: " + "; ".join(faults)) from None
 
 
 def _all_public_keys(machine: MassedCompute, more: Sequence[str]) -> list[str]:
@@ -153,6 +154,6 @@ def _checked_secret(
         try:
             return text and clean_secret(key, text)
         except ValueError as error:
-            raise pulumi.RunError(f"RentedVm: {argument}: {error}") from None
+            raise console.refusal(f"RentedVm: {argument}: {error}") from None
 
     return None if value is None else pulumi.Output.secret(value).apply(check)

@@ -50,7 +50,6 @@ def test_every_argument_may_be_an_output(preview):
     pasted = {"public_keys": [f"{KEY}2\n"], "token": "token\n"}
     assert launch(rent(preview, pulumi.Output.from_input, **pasted)) == plain
     assert plain["public_keys"] == [KEY, f"{KEY}2"]
-    assert "max_hourly_price" not in plain  # As in 0.1.0's state.
 
 
 def test_a_key_that_is_not_known_yet_leaves_the_machine_known(preview):

@@ -124,3 +124,16 @@ def test_one_process_at_a_time_downloads_into_a_repository(tmp_path):
         (lock,) = tmp_path.iterdir()
         other = subprocess.run([sys.executable, "-ISc", probe, lock], capture_output=True)
     assert (b"BlockingIOError" in other.stderr, list(tmp_path.iterdir())) == (True, [])
+
+
+def test_a_model_waits_for_a_disk_that_is_mounted_late(host):
+    host.install()
+    host.deploy()
+    disk, away = host.path("/models"), host.path("/unmounted")
+    disk.rename(away)
+    host.reboot()
+    host.sleep(600)
+    assert (host.serving(), disk.exists()) == (None, False)
+    away.rename(disk)
+    host.sleep(30)
+    assert host.serving()

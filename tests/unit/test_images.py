@@ -170,7 +170,7 @@ def test_an_early_pull_lasts_no_longer_than_it_is_of_use(pair, ends):
     head.programs["docker"] = slow_docker
     program = head.verb("begin-pull", protocol.Pull(IMAGE))["tether"]
     reading, writing = os.pipe()
-    with open(reading) as stdin, open(writing, "w") as controller:
+    with os.fdopen(reading) as stdin, os.fdopen(writing, "w") as controller:
         early = head.spawn([paths.NODE, *program])
         early.stdin = stdin
         head.sleep(5)

@@ -14,7 +14,7 @@ from pulumi import dynamic
 from ..node import protocol
 from ..node.protocol.errors import Failure
 from ..ssh import remote_node
-from .base import Props, Provider, credentials, plainly, serial
+from .base import Props, Provider, credentials, plainly, serial, warn
 
 
 class WiringProvider(Provider):
@@ -59,6 +59,8 @@ def _wire(props: Props, layout: str | None = None) -> Props:
         wiring = ring.wire(surveys, wanted)
     else:
         wiring = addressing.wire(surveys, wanted, json.loads(props.get("numbers", "{}")))
+    for warning in wiring.warnings:
+        warn(warning)
     return props | {"layout": protocol.encode(wiring)}
 
 

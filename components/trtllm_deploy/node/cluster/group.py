@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from .. import protocol
-from ..host import authorized_keys, ledger, system
+from ..host import authorized_keys, ledger, ssh_keys, system
 from ..protocol import paths
 from . import network
 
@@ -19,20 +19,8 @@ exec ssh -F {paths.MPI_LOGIN}/config "$host" exec "$TRTLLM_DEPLOY_CONTAINER" "$@
 
 
 def keygen() -> protocol.Keys:
-    return protocol.Keys(mpi=_public_key(paths.MPI_LOGIN), host=_public_key(paths.HOST_LOGIN))
-
-
-def _public_key(folder: Path) -> str:
-    key = folder / "key"
-    found = system.attempt("ssh-keygen", "-y", "-P", "", "-f", key)
-    if found.returncode:
-        ledger.note("group", "file", key)
-        folder.mkdir(0o700, exist_ok=True)
-        system.remove(key)
-        system.run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-C", "", "-f", key)
-        system.remove(folder / "key.pub")
-    ledger.note("group", "file", key, ledger.checksum(system.read(key)))
-    return system.run("ssh-keygen", "-y", "-f", key).strip()
+    folders = (paths.MPI_LOGIN, paths.HOST_LOGIN)
+    return protocol.Keys(*(ssh_keys.public("group", each / "key") for each in folders))
 
 
 def join(request: protocol.Join) -> None:
