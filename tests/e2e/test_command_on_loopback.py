@@ -43,6 +43,7 @@ STATUS = {
     "gpus": [machine.Gpu("NVIDIA H100", 80 << 30, 73 << 30)],
     "memory": {"available": 100 << 30, "total": 120 << 30},
     "problems": [],
+    "sudo": {"ada": "logs in for the stack"},
 }
 PROGRAM = """
 import json, pathlib, time, pulumi
@@ -144,7 +145,8 @@ def test_status_shows_each_node_and_goes_by_generation(project):
     for part in ("73.0 of 80.0 GiB used", "  Cause: memory", "none accepted", "absent cannot be"):
         assert part in out
     assert "up to 8,192 tokens" in out and "asleep" in project.run("status -s main --model lazy")[0]
-    project.host.fault("zombie")
+    assert "on head: ada (logs in for the stack)" in out
+    project.host.fault("zombie", "400")
     report = json.loads(project.run("status -s main --json", status=3)[0])
     project.host.clear("zombie")
     assert (

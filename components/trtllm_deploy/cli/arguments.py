@@ -48,6 +48,8 @@ def parser() -> ArgumentParser:
         ("launch", "start a coding agent on a model", (_stack, _json, _url, _launch)),
         ("harmony", "talk to gpt-oss in raw harmony", (_stack, _json, _url, _harmony)),
         ("bench", "measure time to first token and tokens/s", (_stack, _json, _url, _bench)),
+        ("load", "wake a model that loads on demand", (_stack, _name)),
+        ("unload", "put a model that loads on demand to sleep", (_stack, _name)),
         ("tune", "restart with each value of a setting, and compare", (_stack, _json, _tune)),
         ("keys", "list, add and revoke the API keys in a stack's config", (_stack, _json, _keys)),
         ("selftest", "check each feature as a client would", (_stack, _json, _url, _selftest)),
@@ -102,6 +104,10 @@ def _json(command: ArgumentParser) -> None:
 
 def _model(command: ArgumentParser) -> None:
     command.add_argument("--model", help="with several models, the name of one")
+
+
+def _name(command: ArgumentParser) -> None:
+    command.add_argument("name", help="the model's name")
 
 
 def _url(command: ArgumentParser) -> None:

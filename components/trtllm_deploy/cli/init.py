@@ -10,7 +10,7 @@ from pathlib import Path
 import yaml
 
 from ..node.protocol.errors import Failure
-from . import project, recipes
+from . import output, project, recipes
 
 _NAME = "trtllm-deploy"
 _NAME_LINE = re.compile(r"^name: ([\w.-]+)$", re.MULTILINE)
@@ -36,16 +36,17 @@ def run(args: Namespace) -> int:
     if different := [name for name in present if (folder / name).read_text() != files[name]]:
         raise Failure(
             f"{folder.resolve()} already has its own {', '.join(different)}, so nothing was "
-            f"written. Give a new folder: trtllm-deploy init {args.template} FOLDER"
+            f"written. Give a new folder: `trtllm-deploy init {args.template} FOLDER`"
         )
     folder.mkdir(parents=True, exist_ok=True)
     for name, text in (files | {".gitignore": ".venv/\n__pycache__/\n"}).items():
         if not (folder / name).exists():
             (folder / name).write_text(text)
             print(f"Wrote {folder / name}")
-    print(f"\nIn that folder, run `trtllm-deploy setup --stack {args.template}`, then `pulumi up`.")
+    output.stack = args.template
+    output.say("\nIn that folder, run `trtllm-deploy setup`, then `pulumi up`.")
     if not args.recipe:
-        print("For another model, see `trtllm-deploy recipes`, and give setup --recipe NAME.")
+        output.say("For another model, see `trtllm-deploy recipes`, and give setup --recipe NAME.")
     return 0
 
 

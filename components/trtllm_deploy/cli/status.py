@@ -130,6 +130,10 @@ def show(report: Json) -> None:
     print()
     columns = ("node", "unit", "container", "GPU", "memory available")
     output.print_table(columns, *map(_node_row, report["nodes"]))
+    print()
+    for node in (each for each in report["nodes"] if each.get("sudo")):
+        logins = ", ".join(f"{user} ({why})" for user, why in node["sudo"].items())
+        output.say(f"Root through our sudo rule on {node['name']}: {logins}")
     for node in report["nodes"]:
         for problem in node["problems"]:
             output.say(f"\n{node['name']}: {problem}")

@@ -56,7 +56,7 @@ def run(args: Namespace) -> int:
 def _changes(setting: str, values: list[str]) -> list[Change]:
     setting = setting.rpartition(":")[2]
     if not values and setting != _DRAFT_LENGTH:
-        raise Failure(f"Give the values to try, as in: trtllm-deploy tune {setting} 1 2 4")
+        raise Failure(f"Give the values to try, as in `trtllm-deploy tune {setting} 1 2 4`.")
     without = Change("speculative" if setting == _DRAFT_LENGTH else setting, None)
     values = values or ["none", "2", "3", "4", "5"]
     return [without if value == "none" else Change(setting, value) for value in values]
@@ -75,7 +75,7 @@ def _placed(change: Change, model: str, config: Config) -> Change:
     if setting.startswith("speculative") and not has_draft:
         raise Failure(
             f"{model} has no `speculative` draft model. Name a setting and its values, "
-            "as in: trtllm-deploy tune serve.maxBatchSize 8 64"
+            "as in `trtllm-deploy tune serve.maxBatchSize 8 64`."
         )
     value = change.value
     try:  # Removing a key that a recipe has would only bring the recipe's value back.

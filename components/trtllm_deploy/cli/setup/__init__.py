@@ -55,7 +55,7 @@ def run(args: Namespace) -> int:
     pulumi("preview", "--refresh=false", stack=stack, failure="The preview failed:")
     how = "In each terminal, first run" if args.no_profile else "Open a new terminal, or run"
     say(f"done. {how}: {activate}")
-    say(f"then, in {Path.cwd()}: pulumi up --stack {stack}")
+    say(f"then, in {Path.cwd()}: `pulumi up`")
     return 0
 
 

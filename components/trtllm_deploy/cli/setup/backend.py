@@ -61,7 +61,7 @@ def open_stacks(stack: str, stacks: list[str], interactive: bool) -> Path | None
         try:
             known.create(other)
         except Failure:
-            say(f"left out the stack {other}. To try again: trtllm-deploy setup --stack {other}")
+            say(f"left out the stack {other}. To try again: `trtllm-deploy setup --stack {other}`")
     return file
 
 
