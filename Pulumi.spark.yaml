@@ -18,7 +18,7 @@ config:
   trtllm:serve:
     port: 8355
     tensorParallel: 2
-    maxNumTokens: 1024 # also the longest prompt; examples/Pulumi.chat.yaml lifts that
+    maxNumTokens: 1024 # also the longest prompt, unless you set trtllm:contextLength
   trtllm:options: # TensorRT-LLM's own YAML, in its own spelling
     enable_attention_dp: false
     disable_overlap_scheduler: false

@@ -13,16 +13,13 @@ config:
     method: eagle3
     model: nvidia/Qwen3-235B-A22B-Eagle3
     draftLength: 3
+  trtllm:contextLength: 32768
   trtllm:serve:
     port: 8355
     maxNumTokens: 4096 # the size of a chunk; longer prompts take several
-    maxSeqLen: 32768
     maxBatchSize: 4
-    reasoningParser: qwen3
-    toolParser: qwen3
   trtllm:options:
     enable_autotuner: false
-    enable_chunked_prefill: true
     speculative_config:
       allow_advanced_sampling: true # without it, Eagle3 ignores temperature
     cuda_graph_config:

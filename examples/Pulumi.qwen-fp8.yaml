@@ -7,6 +7,3 @@ config:
   trtllm:gpu: h100
   trtllm:image: nvcr.io/nvidia/tensorrt-llm/release:1.2.1
   trtllm:model: nvidia/Qwen3-8B-FP8
-  trtllm:serve:
-    reasoningParser: qwen3
-    toolParser: qwen3

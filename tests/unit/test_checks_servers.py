@@ -177,6 +177,15 @@ def test_a_context_has_to_fit_the_kv_cache_and_the_message_has_one_that_does(fin
     assert "add GPUs" in findings(long(32768, whole, kv_fraction=0.3))[0]
 
 
+@pytest.mark.parametrize(
+    "config", [{"full_attention_interval": 4}, {"hybrid_override_pattern": "M-M*" * 8}]
+)
+def test_only_the_attention_layers_of_a_hybrid_model_count_for_its_context(findings, config):
+    models, whole = {BIG: model(BIG, 40, **config)}, replace(CHAT, memory_share=0)
+    assert findings(long(131072, whole), models=models) == []
+    assert "needs 34.4 GB" in findings(long(262144, whole), models=models)[0]
+
+
 def test_a_context_has_to_fit_the_model(findings):
     models = {SMALL: model(SMALL, 2, max_position_embeddings=2048)}
     (beyond,) = findings(long(4096, CODE), models=models)

@@ -46,7 +46,7 @@ def needs(placed: Placed, host: str, private_image: bool) -> protocol.Needs:
         ports=[serve.port] if head else [],
         gpu_indices=placed.pinned_gpus,
         memory_share=entry.memory_share,
-        tensor_parallel=server.head_split(entry),
+        tensor_parallel=entry.head_split,
         custom_loader=not (is_stock and _LOADERS.isdisjoint([*options, *serve.flags])),
         cache_tokens=server.own_cache_tokens(entry),
         on_demand=entry.on_demand,

@@ -63,9 +63,8 @@ def has_own_tokenizer(entry: ModelEntry) -> bool:
 
 
 def _skips_tokenizer(options: Mapping[str, Any]) -> bool:
-    return options.get("checkpoint_format", "HF") != "HF" or bool(
-        options.get("skip_tokenizer_init")
-    )
+    other_format = options.get("checkpoint_format", "HF") != "HF"
+    return other_format or bool(options.get("skip_tokenizer_init"))
 
 
 def _tokenizer(entry: ModelEntry) -> str | None:
@@ -144,22 +143,17 @@ def server_of(placed: Placed, cache_tokens: int | None, *, is_open: bool) -> pro
         env,
         capabilities,
         step_tokens=prompts.batch_limit(serve, options)[0],
-        working_gpus=head_split(entry),
+        working_gpus=entry.head_split,
     )
 
 
-def head_split(entry: ModelEntry) -> int:
-    """The ranks that share the attention heads, and so work on every token together."""
-    return 1 if entry.options.get("enable_attention_dp") else entry.serve.tensor_parallel or 1
-
-
 def _command(entry: ModelEntry, serve: Serve, address: str) -> list[str]:
-    program, flags = ["trtllm-serve"], dict(serve.flags)
+    program = ["trtllm-serve"]
     if entry.task == "embed":
         program.append("embeddings")
         serve = serve.model_copy(update={"max_seq_len": None})
     elif folder := _tokenizer(entry):
-        serve = serve.model_copy(update={"flags": flags | {"tokenizer": folder}})
+        serve = serve.model_copy(update={"flags": serve.flags | {"tokenizer": folder}})
     where = ["--host", address, "--port", str(serve.port)]
     options = ["--extra_llm_api_options", Inside.OPTIONS]
     return [*program, entry.model, *where, *serve.arguments(), *options]

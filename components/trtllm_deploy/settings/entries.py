@@ -180,6 +180,11 @@ class ModelEntry(Model):
         )
 
     @property
+    def head_split(self) -> int:
+        """The ranks that share the attention heads, and so work on every token together."""
+        return 1 if self.options.get("enable_attention_dp") else self.serve.tensor_parallel or 1
+
+    @property
     def on_demand(self) -> bool:
         return self.load == "onDemand"
 

@@ -2,13 +2,12 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping
-from typing import Any
 
 from ..node.protocol.versions import image_version
 from . import prompts
 from .engine_checks import check_engine
-from .entries import Eagle3, ModelEntry
+from .entries import ModelEntry
+from .families import base_name
 from .fields import Findings, suggest
 from .gpus import GPUS, gpu_named
 from .image_checks import check_image
@@ -24,7 +23,7 @@ def check_server(entry: ModelEntry, hosts: int, gpu: str | None) -> Findings:
     """`hosts` is how many one replica spans, or 0 if that is not known yet."""
     serve, options, version = entry.serve, entry.options, image_version(entry.image or "")
     return (
-        _check_model(entry.model, gpu, serve, options, entry.speculative)
+        _check_model(entry, gpu)
         + check_engine(version, serve, options, entry.speculative)
         + check_image(entry, hosts, gpu)
         + check_task(entry)
@@ -72,16 +71,10 @@ def check_topology(
     return found
 
 
-def _check_model(
-    model: str,
-    gpu: str | None,
-    serve: Serve,
-    options: Mapping[str, Any],
-    speculative: Eagle3 | None,
-) -> Findings:
+def _check_model(entry: ModelEntry, gpu: str | None) -> Findings:
     """What the model's name tells about its precision, its shape and the drafts that suit it."""
-    found = Findings()
-    name, card = model.rpartition("/")[2].lower(), gpu_named(gpu)
+    found, options, speculative = Findings(), entry.options, entry.speculative
+    name, card = base_name(entry.model), gpu_named(gpu)
     if gpu and not card:
         hint = suggest(gpu, (known.key for known in GPUS))
         found.warnings.append(f"gpu: {gpu} is not known{hint}, so the model is not checked for it")
@@ -93,7 +86,7 @@ def _check_model(
             "options.moe_config.backend: TRTLLM has kernels only for SM100 and SM103, and not "
             f"for {card.key}; remove the key, or use CUTLASS"
         )
-    split = 1 if options.get("enable_attention_dp") else serve.tensor_parallel or 1
+    split = entry.head_split
     heads = next((count for family, count in _HEADS.items() if name.startswith(family)), None)
     remedy = "use a power of two, with pipelineParallel for the rest"
     if heads and heads % split:
@@ -109,17 +102,17 @@ def _check_model(
         found.warnings.append(
             "speculative: with Eagle3, gpt-oss can lose its tool calls; remove it if you use tools"
         )
-    if speculative and not _same_base(name, speculative.model.rpartition("/")[2].lower()):
+    if speculative and not _same_base(name, base_name(speculative.model)):
         found.warnings.append(
-            f"speculative.model: {speculative.model} seems made for another base than {model}; "
-            "use a draft that was trained for this one"
+            f"speculative.model: {speculative.model} seems made for another base than "
+            f"{entry.model}; use a draft that was trained for this one"
         )
     return found
 
 
 def _same_base(model: str, draft: str) -> bool:
     """Compare family and size, where both names give a size."""
-    sizes = [re.search(r"(?<![a-z\d.])\d+(\.\d+)?b\b", n.replace("_", "-")) for n in (model, draft)]
+    sizes = [re.search(r"(?<![a-z\d.])\d+(\.\d+)?b\b", n) for n in (model, draft)]
     if not (sizes[0] and sizes[1]):
         return True
     family = re.sub(r"^meta|[-_]", "", model[: sizes[0].start()])

@@ -23,7 +23,7 @@ def beyond_the_memory(needs: Needs, models: list[Checkpoint], memory: int) -> Fi
     if not (wanted and wanted.cached and models):
         return None
     split = needs.tensor_parallel or ranks
-    sizes = [fit.kv_bytes_per_token(m, split, wanted.stages, wanted.kv_dtype) for m in models]
+    sizes = [fit.least_kv_bytes_per_token(m, split, wanted.stages, wanted.kv_dtype) for m in models]
     if None in sizes:
         return None
     per_token = sum(filter(None, sizes))

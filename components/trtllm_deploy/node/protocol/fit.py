@@ -41,19 +41,34 @@ def kv_bytes_per_token(
 
     `ranks` divide the heads and `stages` the layers. `dtype` overrides the checkpoint's own.
     """
-    number, heads = model.number, model.number("num_attention_heads")
     known = model.architecture in ARCHITECTURES or "eagle" in model.architecture.lower()
-    if not heads or not known or _OTHER_STATE & model.decoder.keys():
+    if not known or _OTHER_STATE & model.decoder.keys():
         return None
-    if isinstance(model.decoder.get("num_key_value_heads"), list):  # it differs between layers
+    return _attention_bytes(model, model.number("num_hidden_layers"), ranks, stages, dtype)
+
+
+def least_kv_bytes_per_token(model: Checkpoint, ranks: int, stages: int, dtype: str) -> int | None:
+    """Also for a hybrid model, whose other layers keep a state that does not grow."""
+    config, interval = model.decoder, model.number("full_attention_interval")
+    layers = str(config.get("hybrid_override_pattern")).count("*")
+    layers = layers or (interval and model.number("num_hidden_layers") // interval)
+    if layers:
+        return _attention_bytes(model, layers, ranks, stages, dtype)
+    return kv_bytes_per_token(model, ranks, stages, dtype)
+
+
+def _attention_bytes(
+    model: Checkpoint, layers: int, ranks: int, stages: int, dtype: str
+) -> int | None:
+    number, heads = model.number, model.number("num_attention_heads")
+    if not heads or isinstance(model.decoder.get("num_key_value_heads"), list):  # differs by layer
         return None
     if number("kv_lora_rank"):  # MLA keeps one latent vector, whole on every rank
         values = number("kv_lora_rank") + number("qk_rope_head_dim")
     else:  # keys and values; with more ranks than KV heads, each rank copies one
         kv_heads = math.ceil((number("num_key_value_heads") or heads) / ranks)
         values = 2 * kv_heads * (number("head_dim") or number("hidden_size") // heads)
-    layers = math.ceil(number("num_hidden_layers") / stages)
-    return round(layers * values * kv_value_bytes(model, dtype)) or None
+    return round(math.ceil(layers / stages) * values * kv_value_bytes(model, dtype)) or None
 
 
 def kv_value_bytes(model: Checkpoint, dtype: str) -> float:
