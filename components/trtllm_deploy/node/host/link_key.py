@@ -9,7 +9,7 @@ from pathlib import Path
 from .. import protocol
 from ..protocol import paths
 from ..protocol.errors import Failure
-from . import authorized_keys, ledger, system
+from . import authorized_keys, ledger, ssh_keys, system
 
 PART = "link"
 FOLDER = protocol.LINK_SOCKETS.parent
@@ -35,11 +35,7 @@ def link_keygen(request: dict[str, str]) -> dict[str, str]:
     ledger.hold(PART, request["owner"])
     ledger.own(PART, FOLDER)
     FOLDER.mkdir(0o700, parents=True, exist_ok=True)
-    if system.attempt("ssh-keygen", "-y", "-P", "", "-f", KEY).returncode:
-        system.remove(KEY)
-        system.run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-C", "", "-f", KEY)
-    ledger.note(PART, "file", KEY, ledger.checksum(system.read(KEY)))
-    return {"key": system.run("ssh-keygen", "-y", "-f", KEY).strip()}
+    return {"key": ssh_keys.public(PART, KEY)}
 
 
 def link_connect(request: protocol.Connect) -> None:
