@@ -17,7 +17,7 @@ from .gpu_host import GpuHost
 from .node import protocol
 from .plan import prometheus_config as plan
 from .plan import receivers
-from .served_model import ServedModel
+from .served_model import PlacedModel
 from .settings.monitoring_options import MonitoringOptions, check_ports, check_webhooks
 from .settings.secrets import clean_secret
 from .ssh import remote_node
@@ -53,7 +53,7 @@ class Monitoring(pulumi.ComponentResource):
         name: str,
         *,
         on: GpuHost,
-        models: Sequence[ServedModel],
+        models: Sequence[PlacedModel],
         hosts: Sequence[GpuHost] = (),
         endpoint: Endpoint | None = None,
         rented: "Mapping[GpuHost, RentedVm] | None" = None,
