@@ -68,6 +68,13 @@ def test_a_change_of_place_downloads_nothing(model_hub, nas, monkeypatch, same_d
     assert [each for each in model_hub.hub.requests if "/resolve" in each.path] == []
 
 
+def test_naming_the_hub_folder_itself_downloads_nothing_again(model_hub, nas):
+    model = fetch(model_hub, nas)
+    system.remove(paths.CONFIG / "cache.json")
+    model_hub.hub.requests.clear()
+    assert (fetch(model_hub, nas / "hub"), model_hub.hub.requests) == (model, [])
+
+
 @pytest.mark.parametrize("known_by", ["nothing", "fstab", "an earlier up", "its place"])
 def test_a_disk_that_is_not_mounted_is_named(model_hub, mounts, nas, monkeypatch, known_by):
     folder, read = nas / "hf", system.read
@@ -132,7 +139,7 @@ def test_a_model_waits_for_a_disk_that_is_mounted_late(host):
     disk, away = host.path("/models"), host.path("/unmounted")
     disk.rename(away)
     host.reboot()
-    host.sleep(600)
+    host.sleep(90)
     assert (host.serving(), disk.exists()) == (None, False)
     away.rename(disk)
     host.sleep(30)

@@ -42,8 +42,10 @@ def hub() -> Path:
 
 
 def former_hubs() -> list[Path]:
-    others = [*(each.path for each in _places()[1:]), home()]
-    return [each for each in dict.fromkeys((f / "hub").resolve() for f in others) if each != hub()]
+    """Where else this host may have a model. `cacheDir` may itself be a `hub` folder."""
+    folders = [*(each.path for each in _places()), home()]
+    found = (each.resolve() for path in folders for each in (path / "hub", path))
+    return [each for each in dict.fromkeys(found) if each != hub()]
 
 
 def choose(cache_dir: str) -> None:
