@@ -234,6 +234,7 @@ def purge(folder: Path, names: list[str]) -> None:
         if found and found.commit == folder.name and missing(found):  # it may have been moved
             record.unlink()
     in_use = [*repository.glob("snapshots/*"), *repository.glob(f"{users.PREFIX}*")]
-    if not in_use and ledger.read().find("repository", repository):
+    is_empty = all(each.is_dir() for each in repository.rglob("*"))
+    if is_empty or (not in_use and ledger.read().find("repository", repository)):
         shutil.rmtree(repository, ignore_errors=True)  # another host may be removing it too
         ledger.forget("repository", repository)

@@ -56,9 +56,7 @@ def _exec(*argv: str) -> NoReturn:
     try:
         os.execvp(argv[0], argv)
     except FileNotFoundError:
-        raise Failure(
-            f"{argv[0]} is not installed. Install it (rrsync comes with rsync 3.2)."
-        ) from None
+        raise Failure(f"{argv[0]} is not installed. Install it.") from None
 
 
 def _answer(question: str, perform: Perform) -> dict[str, object]:
