@@ -143,6 +143,7 @@ def test_it_swaps_ports_with_the_engine_and_listens_on_one_interface(lab, h100):
     host.ssh(add.format("100.64.0.8"))
     wait_until(lambda: is_served_at("100.64.0.8"), "the gateway to follow the interface")
     assert listening() == {"100.64.0.8:8000", "127.0.0.1:8000"}
+    host.ssh("ip link delete vpn0")
 
 
 def test_a_teammate_renames_previews_updates_without_a_restart_and_destroys(lab, h100):
