@@ -47,9 +47,9 @@ async def prepare(executor: Executor, request: Json, *, harmony: bool) -> "Reply
     except (Refusal, RuntimeError) as error:
         if not harmony:
             raise
-        message = error.message if isinstance(error, Refusal) else str(error)
-        host.log(f"Error in harmony chat completion: %s {message}", "E")
-        raise Refusal(message, kind="internal_error") from None
+        refusal = error if isinstance(error, Refusal) else Refusal(str(error))
+        host.log(f"Error in harmony chat completion: %s {refusal.message}", "E")
+        raise replace(refusal, kind="internal_error") from None
     turn = (request, messages, prompt)
     if host.read("backend"):
         text, calls = await asyncio.to_thread(model.turn, *turn, greedy=executor.greedy)
