@@ -161,7 +161,7 @@ def _offered(tools: list[Json], choice: str | Json) -> tuple[list[Json], bool]:
 
 def _tool(function: Json) -> Json:
     kept = {
-        name: function[name] for name in ("name", "description", "parameters") if name in function
+        name: function[name] for name in ("name", "description", "parameters") if function.get(name)
     }
     return {"type": "function", "function": kept}
 

@@ -1,5 +1,6 @@
 """Anthropic's Messages API."""
 
+import contextlib
 from collections.abc import AsyncGenerator, Iterator
 
 from llm_rosetta import ConversionPipeline
@@ -101,8 +102,13 @@ class _EnginesOwn:
         answer = await self._upstream.whole(f"{MESSAGES}/count_tokens", self._request)
         return int(answer["input_tokens"])
 
-    def events(self) -> AsyncGenerator[Json, None]:
-        return self._upstream.events(MESSAGES, self._request)
+    async def events(self) -> AsyncGenerator[Json, None]:
+        """The engine starts its message before it knows whether the prompt fits."""
+        async with contextlib.aclosing(self._upstream.events(MESSAGES, self._request)) as events:
+            for event in [await anext(events), await anext(events)]:
+                yield event
+            async for event in events:
+                yield event
 
     def failure(self, refusal: Refusal) -> Json:
         return refusal.for_anthropic()
@@ -118,8 +124,10 @@ class _Converted(Chat):
         chat = self._pipeline.convert_request(_with_errors_in_words(request))
         self._stream = self._pipeline.create_stream_processor()
         # The converter rewrites schemas for other servers, and drops the rest of these.
-        for tool, given in zip(chat.get("tools", []), request.get("tools", []), strict=True):
-            tool["function"] |= {"parameters": given["input_schema"], "strict": given.get("strict")}
+        tools = request.get("tools", [])
+        chat["tools"] = [
+            {"function": each | {"parameters": each["input_schema"]}} for each in tools
+        ]
         if wanted := request.get("output_config", {}).get("format", request.get("output_format")):
             chat["response_format"] = {"type": "json_schema", "json_schema": wanted}
         chat["top_k"] = request.get("top_k")

@@ -6,6 +6,7 @@ assistant's role, streams no tool call and reports no usage.
 
 import collections
 import contextlib
+import itertools
 import json
 import time
 import uuid
@@ -90,14 +91,12 @@ class Responses(Chat):
 
     def _as_chat(self) -> Json:
         request = self._request
-        items = [x | {"name": _flat_name(x)} if x.get("namespace") else x for x in self._items]
+        items = _words_before_calls(self._items)
+        items = [each | {"name": _flat_name(each)} if "name" in each else each for each in items]
         tools: list[Json] = [tool | {"name": name} for name, tool in self._tools.items()]
         chat = self._pipeline.convert_request(request | {"input": items, "tools": tools})
         # The converter rewrites schemas for other servers, and drops the rest of these.
-        for tool, given in zip(chat.get("tools", []), tools, strict=True):
-            tool["function"] |= {x: given[x] for x in ("parameters", "strict") if given.get(x)}
-            if grammar := given.get("format", {}).get("definition"):
-                tool["function"]["description"] += f"\n{grammar}"
+        chat["tools"] = list(map(_as_given, chat.get("tools", []), tools))
         if wanted := request.get("text", {}).get("format"):
             schema = {"json_schema": wanted} if wanted["type"] == "json_schema" else {}
             chat["response_format"] = {"type": wanted["type"]} | schema
@@ -109,7 +108,8 @@ class Responses(Chat):
 
     async def whole(self) -> Json:
         completion = await super().whole() | {"id": self._id.removeprefix("resp_")}
-        return self._keep(self._corrected(self._pipeline.convert_response(completion)))
+        response = self._corrected(self._pipeline.convert_response(completion))
+        return self._keep(response | {"output": _words_before_calls(response["output"])})
 
     async def events(self) -> AsyncGenerator[Json, None]:
         """Codex compacts only if it hears of an overlong prompt inside the stream."""
@@ -174,6 +174,14 @@ def _items(given: str | list[Json]) -> list[Json]:
     return items
 
 
+def _words_before_calls(items: list[Json]) -> list[Json]:
+    """Words after a call would be converted to a turn of their own, after the call's result."""
+    runs = itertools.groupby(
+        items, lambda x: x.get("type") in _CALLS or x.get("role") == "assistant"
+    )
+    return [each for _, run in runs for each in sorted(run, key=lambda x: x.get("type") in _CALLS)]
+
+
 def _tools(given: list[Json], namespace: str = "") -> Iterator[tuple[str, Json]]:
     """Each tool, by the name under which the model sees it."""
     for tool in given:
@@ -185,6 +193,14 @@ def _tools(given: list[Json], namespace: str = "") -> Iterator[tuple[str, Json]]
         else:
             remedy = 'Only tools that the client runs are. In Codex, set web_search = "disabled".'
             raise unsupported(f"tools: {tool['type']}", remedy)
+
+
+def _as_given(converted: Json, given: Json) -> Json:
+    """A copy: the converter gives the same object to every request that has this tool."""
+    function = converted["function"] | {x: given[x] for x in ("parameters", "strict") if x in given}
+    if grammar := given.get("format", {}).get("definition"):
+        function["description"] += f"\n{grammar}"
+    return {"function": function}
 
 
 def _flat_name(named: Json) -> str:

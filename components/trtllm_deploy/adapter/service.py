@@ -52,11 +52,11 @@ class Exchange:
 
     async def _body(self) -> bytearray:
         body = bytearray()
-        async for chunk in self._client.body():
-            body += chunk
-            if len(body) > MAX_BODY:
-                message = f"The request is over {MAX_BODY_MIB} MiB. Send a smaller one."
-                raise Refusal(message, status=413, code="request_too_large")
+        async for chunk in self._client.body():  # to its end, or the connection would be stuck
+            body += chunk if len(body) <= MAX_BODY else b""
+        if len(body) > MAX_BODY:
+            message = f"The request is over {MAX_BODY_MIB} MiB. Send a smaller one."
+            raise Refusal(message, status=413, code="request_too_large")
         return body
 
     async def _answer(self, body: bytearray) -> None:
