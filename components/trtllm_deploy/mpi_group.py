@@ -79,7 +79,7 @@ class MpiGroup(pulumi.ComponentResource):
         }
         child = pulumi.ResourceOptions(parent=self, depends_on=[each.checked for each in machines])
         resource = _Wiring(WiringProvider(), f"{name}-wiring", props, child)
-        wiring = resource.layout.apply(self._read)
+        wiring = resource.layout.apply(lambda text: protocol.decode(Wiring, json.loads(text)))
         # The epoch passes through one resource, or each later step would depend on every host.
         self.members, epoch = wiring.members, resource.epoch
 
@@ -103,12 +103,6 @@ class MpiGroup(pulumi.ComponentResource):
         linked = step(f"{name}-link", head, "link", linking, waits_for=joins)
         self.group = Group(machines, self.members, epoch, linked, stated_ring)
         self.register_outputs({})
-
-    def _read(self, text: str) -> Wiring:
-        wiring = protocol.decode(Wiring, json.loads(text))
-        for warning in wiring.warnings:
-            console.warn(warning, self)
-        return wiring
 
 
 def _numbers(names: list[str], numbers: Sequence[int] | None) -> dict[str, int]:

@@ -10,7 +10,7 @@ from pulumi.runtime.config import CONFIG, get_config_env, is_config_secret
 
 from . import endpoint
 from ._steps import quiet_exit
-from ._steps.inputs import report
+from ._steps.inputs import begin_registering, report
 from ._steps.replica import Serving
 from ._steps.step import combine, plainly
 from .endpoint import Endpoint, Key, Open
@@ -107,7 +107,7 @@ def deploy(settings: Settings, secrets: Secrets) -> dict[str, pulumi.Input[Any]]
         else:
             outputs["prometheus"] = monitoring.prometheus
     logins = [host.host.login.apply(dataclasses.asdict) for host in hosts.values()]
-    return outputs | {
+    outputs |= {
         "model": combine(lambda name, _: name, replica.name, replica.ready),
         "models": _described(plan, served),
         "hosts": {name: host.host.login.apply(_destination) for name, host in hosts.items()},
@@ -115,6 +115,8 @@ def deploy(settings: Settings, secrets: Secrets) -> dict[str, pulumi.Input[Any]]
         "logins": pulumi.Output.secret(logins),
         "enginePort": replica.port,
     }
+    begin_registering()
+    return outputs
 
 
 def _models(

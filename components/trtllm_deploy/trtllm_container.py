@@ -56,8 +56,8 @@ class TrtllmContainer(pulumi.ComponentResource):
         super().__init__("trtllm:index:TrtllmContainer", name, None, opts)
         # Each is checked apart, so that a secret in `env` does not make the image a secret.
         self.image: pulumi.Input[str] = when_known(image_reference, image)
-        env = when_known(_checked, "env", {} if env is None else env)
-        mounts = when_known(_checked, "mounts", mounts)
+        variables = when_known(_checked, "env", {} if env is None else env)
+        volumes = when_known(_checked, "mounts", mounts)
         group = on.group if isinstance(on, MpiGroup) else _alone(on.machine)
         self.hosts, self.members = on.hosts if isinstance(on, MpiGroup) else [on], group.members
         (head, *workers), peers = group.hosts, group.peers
@@ -94,8 +94,8 @@ class TrtllmContainer(pulumi.ComponentResource):
             registry is not None,
             fingerprint,
             self.version,
-            env,
-            mounts,
+            variables,
+            volumes,
             on_head,
             on_all,
         )

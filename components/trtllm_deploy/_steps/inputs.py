@@ -1,11 +1,13 @@
 """Checks arguments that may be Outputs: plain values at once, and Outputs when they are known."""
 
+import asyncio
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import pulumi
+from pulumi.runtime.sync_await import _sync_await
 
 from ..settings import Findings
 from . import console, records
@@ -31,6 +33,15 @@ def once_declared(function: Callable[[], T]) -> pulumi.Output[T]:
     return pulumi.Output.from_input(None).apply(lambda _: function())
 
 
+def begin_registering() -> None:
+    """For the end of a program. Without it, the time of a large stack grows with its square.
+
+    If no registration has begun when the program returns, Pulumi's SDK waits on all the Outputs
+    instead, and goes through every one of them each time that one resolves.
+    """
+    _sync_await(asyncio.sleep(0))  # as the SDKs of Pulumi's providers do for an invoke
+
+
 def field_of(value: pulumi.Input[Any], path: str) -> Any:
     """An attribute such as "serve.port", as a plain value if `value` is one."""
     return when_known(operator.attrgetter(path), value)
@@ -54,7 +65,7 @@ def shared(key: str, initial: T) -> T:
     return state.setdefault(key, initial)  # type: ignore[no-any-return]
 
 
-def report(found: Findings, _about: object = None, *, notes: Sequence[str] = ()) -> None:
+def report(found: Findings, *, notes: Sequence[str] = ()) -> None:
     """Raises the errors together. A warning or a note is shown until an `up` has shown it."""
     if found.errors:
         raise console.refusal("\n".join(found.errors))

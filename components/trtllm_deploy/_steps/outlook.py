@@ -87,7 +87,7 @@ def _prompt_limits(changes: list[Change]) -> Output[list[str]]:
         combine(lambda name, found: f"{name}: {found.summary}", each.name, each.measured)
         for each in (change.replica for change in changes)
     ]
-    return Output.all(*lines).apply(lambda known: list(dict.fromkeys(known)))
+    return combine(lambda known: list(dict.fromkeys(known)), lines)
 
 
 def _say_new(lines: list[str], said: list[str]) -> None:

@@ -1,14 +1,14 @@
 """Reads what Pulumi's state had before this run, which only a resource's hooks are told."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import pulumi
 
 from .step import Resources
 
-Inputs = dict[str, Any]
+Inputs = Mapping[str, Any]
 
 
 class Past:
@@ -25,7 +25,9 @@ class Past:
 
     async def _note(self, args: pulumi.ResourceHookArgs) -> None:
         # Secrets come as Outputs.
-        self.inputs[args.name] = await pulumi.Output.from_input(args.old_inputs).future() or {}
+        self.inputs[args.name] = (
+            await pulumi.Output.from_input(args.old_inputs or {}).future() or {}
+        )
 
 
 def past() -> Past:
@@ -39,7 +41,7 @@ def _past(_stack: object) -> Past:
 
 def keep(
     name: str,
-    value: pulumi.Input[Any],
+    value: Inputs,
     then: Callable[[Inputs | None], object],
     after: Resources = (),
 ) -> None:

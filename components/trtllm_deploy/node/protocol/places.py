@@ -34,12 +34,8 @@ class Place:
     def crowded_by(self, others: Sequence["Place"], shareable: float) -> list["Place"]:
         """The others on each of its GPUs that cannot hold them all. A slot counts once."""
         found = []
-        for gpu in self.gpus or [None]:
-            beside = [
-                each
-                for each in others
-                if each.slot != self.slot and (gpu is None or not each.gpus or gpu in each.gpus)
-            ]
+        for gpu in self.gpus or {0}.union(*(each.gpus for each in others)):
+            beside = [e for e in others if e.slot != self.slot and gpu in (e.gpus or [gpu])]
             ordered = sorted([self, *beside], key=lambda each: each.memory_share)
             shares = {each.slot: each.memory_share for each in ordered}
             if not ordered[0].memory_share or sum(shares.values()) > shareable:

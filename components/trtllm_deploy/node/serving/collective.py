@@ -4,7 +4,6 @@ from .. import protocol
 from ..artifacts import holds
 from ..host import docker, system
 from ..protocol.errors import Failure
-from . import ranks
 
 SECONDS = 30
 HUNG = 142  # the shell's status for SIGALRM
@@ -22,7 +21,15 @@ sys.exit(any(each[0].item() != len(tensors) for each in tensors) and "The sum is
 def all_reduce(request: protocol.AllReduce) -> dict[str, list[str]]:
     """Fails on a hang. Other errors are warnings, since a serving model may leave no memory."""
     # With --init the program is not process 1, which would ignore the alarm.
-    options = ["--rm", "--init", "--gpus", "all", "--ipc", "host", *ranks.env_flags(request.env)]
+    options = [
+        "--rm",
+        "--init",
+        "--gpus",
+        "all",
+        "--ipc",
+        "host",
+    ]
+    options += [f"--env={key}={value}" for key, value in request.env.items()]
     name = f"{protocol.REHEARSAL}-gpu{'-'.join(map(str, request.gpus))}"
     start = docker.run_command(name, *options, "--", request.image)
     arguments = map(str, [SECONDS, *request.gpus])
