@@ -29,6 +29,19 @@ class _Origin:
     links: list[pulumi.Resource] = field(default_factory=list)  # to the other heads
     commits: dict[Host, Input[str]] = field(default_factory=dict)  # known once a host may fetch
 
+    def once_linked(self, waits_for: list[pulumi.Resource]) -> Output[list[pulumi.Resource]]:
+        """For a step that may pin: any linked head may have pinned the revision before.
+
+        It also waits for the links that are declared after it, without an edge for each.
+        """
+
+        async def linked(_: None) -> list[pulumi.Resource]:
+            for each in self.links:
+                await each.urn.future()
+            return waits_for
+
+        return Output.from_input(None).apply(linked)
+
 
 @dataclass(frozen=True)
 class Delivery:
@@ -67,9 +80,7 @@ class Delivery:
             "fetch",
             combine(lambda asked, known: dataclasses.replace(asked, commit=known), request, commit),
             parent=self.parent,
-            # In an `apply`, this also has the links to heads that are declared later. One of them
-            # may have pinned the revision before.
-            waits_for=Output.from_input(None).apply(lambda _: own.waits_for + own.links),
+            waits_for=own.once_linked(own.waits_for),
             after=[_places(group)],
             job=self.slot.job(f"fetch-{role}"),
         )
@@ -88,9 +99,7 @@ class Delivery:
             "share-weights",
             combine(protocol.Share, origin.request, head.name),
             parent=self.parent,
-            waits_for=Output.from_input(None).apply(
-                lambda _: [*origin.waits_for, *origin.links, *own.waits_for]
-            ),
+            waits_for=origin.once_linked([*origin.waits_for, *own.waits_for]),
             after=[_places(own.group)],
             job=self.slot.job(f"share-{role}-{protocol.digest(head.name)}"),
         )
