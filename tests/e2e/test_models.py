@@ -47,6 +47,8 @@ def test_a_lone_model_is_closed_to_other_containers_and_drains_before_a_change(h
     assert host.ssh(run, "trtllm-deploy", image, connect).ok  # the test itself can connect
     assert "timed out" in host.ssh(run, "bridge", image, connect, check=False).stderr
 
+    with stack.trying(stallSeconds=99):
+        assert team.foretold(stack) == [f"{TINYLLAMA} goes on serving, with no restart."]
     stack.configure(serve=stack.settings().get("serve", {}) | {"maxBatchSize": 7})
     assert f"{TINYLLAMA} restarts, and is down while it loads." in team.foretold(stack)
     host.fault("slow-stream", 1)

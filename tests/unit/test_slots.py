@@ -41,8 +41,7 @@ def starts(host):
 
 
 def takes_requests(host, slot):
-    own = host.module("protocol").Slot(slot)
-    return host.module("serving.releases").takes_requests(own)
+    return host.module("serving.releases").serving().get(slot) == PORTS[slot]
 
 
 @pytest.fixture

@@ -78,9 +78,9 @@ def activate(request: protocol.Activate) -> dict[str, Any]:
 
 
 def _remarks(server: protocol.Server, status: releases.Status) -> dict[str, Any]:
-    notes, warnings = [], list(status.warnings)
     if not status.launched:  # it sleeps, and has not run since it was proved
         return {}
+    notes, warnings = [], list(status.warnings)
     if status.tokens_per_step > 1:
         notes.append(f"Speculation is active: {status.tokens_per_step:.2f} tokens per step.")
     elif "\nspeculative_config:" in f"\n{server.options}":
@@ -131,8 +131,7 @@ def _serving(slot: Slot) -> protocol.Container | None:
 def _has_its_room(slot: Slot, place: Place, others: list[str]) -> bool:
     """True in most changes, which then need no login to a peer."""
     old = _serving(slot)
-    port = releases.status(slot).port
-    return bool(old and old.peers == others and place.within(Place.of(old, port)))
+    return bool(old and old.peers == others and place.within(Place.of(old, releases.port(slot))))
 
 
 def _is_whole(slot: Slot) -> bool:

@@ -15,7 +15,6 @@ from ..protocol.errors import Failure
 class Status:
     release: str = ""
     boot: str = ""
-    port: int = 0
     # Also waiting, loading, serving and gave-up. On demand, also asleep, asking (for room to prove
     # a new release), stopping and failed.
     phase: str = "stopped"
@@ -73,7 +72,14 @@ def takes_requests(slot: Slot) -> bool:
 
 def serving() -> dict[str, int]:
     """The slots to which a gateway should send new requests, each with its engine's port."""
-    return {slot.name: status(slot).port for slot in units() if takes_requests(slot)}
+    return {slot.name: port(slot) for slot in units() if takes_requests(slot)}
+
+
+def port(slot: Slot) -> int:
+    """That of the release which its supervisor last ran, or 0."""
+    with contextlib.suppress(Failure):
+        return load(slot, status(slot).release).server.port
+    return 0
 
 
 def options_file(slot: Slot, identity: str) -> Path:

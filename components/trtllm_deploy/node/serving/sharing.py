@@ -155,7 +155,7 @@ def vacate_port(port: int) -> None:
     """Drains and stops the slot that has left the stack and still listens on this port."""
     plan = _assignment()
     for slot, unit in releases.units().items():
-        if slot.name not in plan.slots and releases.status(slot).port == port:
+        if slot.name not in plan.slots and releases.port(slot) == port:
             draining.stop(slot, unit)
 
 

@@ -82,10 +82,8 @@ def _name(request: protocol.Smoke) -> str:
 
 
 def _run_command(request: protocol.Smoke, *options: str) -> list[str]:
-    group = [
-        *("--network", "host", "-v", f"{paths.MPI_LOGIN}:{paths.MPI_LOGIN}:ro"),
-        *("-e", f"TRTLLM_DEPLOY_CONTAINER={protocol.REHEARSAL}", *ranks.rdma_devices()),
-    ]
+    group = ["--network", "host", "-v", f"{paths.MPI_LOGIN}:{paths.MPI_LOGIN}:ro"]
+    group += ["-e", f"TRTLLM_DEPLOY_CONTAINER={protocol.REHEARSAL}", *ranks.rdma_devices()]
     options += tuple(group if request.peers else ())
     return docker.run_command(
         _name(request), "--rm", "--gpus", "all", *options, "--", request.image

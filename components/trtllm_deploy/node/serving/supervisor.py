@@ -51,9 +51,7 @@ class Supervisor:
         self.waking.is_wanted()
         self.published, before = releases.Status(), releases.status_of(slot, identity)
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        self.status = dataclasses.replace(
-            before, release=identity, boot=boot, port=self.server.port
-        )
+        self.status = dataclasses.replace(before, release=identity, boot=boot)
         # The count of starts survives a reboot. Otherwise a model that freezes the host would
         # be started again for ever.
         by_hand = before.phase == "gave-up" and before.boot == boot
