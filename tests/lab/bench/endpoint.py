@@ -19,12 +19,13 @@ from ..system import LabError, say, write
 from . import measure
 from .measure import Reading
 
+CHAT = "/v1/chat/completions"
 STREAMS = 1000
 REQUESTS = 200  # in each run, for each median
 HEADERS = {"Authorization": f"Bearer {team.KEY}", "Content-Type": "application/json"}
 RESIDENT = """
-health=$(systemctl show --value --property MainPID trtllm-gateway-health)
-ps -o rss= -C haproxy --pid "$health" --ppid "$health"
+units=$(systemctl show --value --property MainPID 'trtllm-gateway-*' trtllm-link | grep '^[1-9]')
+ps -o rss= -C haproxy --pid "$(echo $units)" --ppid "$(echo $units)"
 """
 
 
@@ -56,34 +57,37 @@ class Team:
             contextlib.closing(measure.connect(host, self.ports[model])) as engine,
         ):
             pairs = [
-                [_first_token(each, model) for each in (gateway, engine)] for _ in range(count)
+                [first_token(each, CHAT, _body(model, 1)) for each in (gateway, engine)]
+                for _ in range(count)
             ]
         through, direct = map(statistics.median, zip(*pairs, strict=True))
         return through - direct, direct
 
     def streams(self) -> Reading:
         resource.setrlimit(resource.RLIMIT_NOFILE, (4 * STREAMS, 4 * STREAMS))
-        idle = self._resident()
-        lost, busy = self._open_streams(team.PORT, "small")  # all through one tunnel
-        direct_lost, _ = self._open_streams(self.ports["chat"], "chat")
-        return Reading(busy, {"lost": lost, "direct_lost": direct_lost, "idle_mb": idle})
+        idle = self.resident()
+        lost, busy = self.open_streams(team.PORT, _body("small", 60))  # all through one tunnel
+        direct_lost, _ = self.open_streams(self.ports["chat"], _body("chat", 60))
+        return Reading(busy, {"lost": lost, "direct_lost": direct_lost, "idle_mb": idle}, not lost)
 
-    def _open_streams(self, port: int, model: str) -> tuple[int, float]:
+    def open_streams(
+        self, port: int, body: str, path: str = CHAT, count: int = STREAMS
+    ) -> tuple[int, float]:
         """How many were lost, and the gateway's memory while all were open."""
 
         def while_open() -> float:
-            resident = self._resident()
+            megabytes = self.resident()
             for host in self.lab.hosts:
                 host.clear()
-            return resident
+            return megabytes
 
         for host in self.lab.hosts:
             host.fault("slow-stream", 2)
         with self.head.network():
-            return asyncio.run(streams_at_once(port, model, while_open))
+            return asyncio.run(_streams_at_once(port, path, body, count, while_open))
 
-    def _resident(self) -> float:
-        """Both HAProxies, the health unit and its tunnels. Shared pages count once for each."""
+    def resident(self) -> float:
+        """The MB of the HAProxies, their units and the link. Shared pages count once for each."""
         return sum(map(int, self.head.ssh(RESIDENT).stdout.split())) * 1024 / 1e6
 
     def rolling_errors(self) -> Reading:
@@ -111,32 +115,35 @@ def _body(model: str, tokens: int) -> str:
     return json.dumps({"model": model, "messages": team.HELLO, "stream": True} | limits)
 
 
-def _first_token(connection: http.client.HTTPConnection, model: str) -> float:
+def first_token(connection: http.client.HTTPConnection, path: str, body: str) -> float:
     """In milliseconds. The engine sends its first event along with its first token."""
-    body, started = _body(model, 1).encode(), time.perf_counter()
-    connection.request("POST", "/v1/chat/completions", body, HEADERS)
+    data, started = body.encode(), time.perf_counter()
+    connection.request("POST", path, data, HEADERS)
     reply = connection.getresponse()
     first, seconds = reply.readline(), time.perf_counter() - started
-    if not first.startswith(b"data:") or b"[DONE]" not in reply.read():
+    if not first.startswith((b"data:", b"event:")) or _ending(path) not in reply.read():
         raise LabError(f"Expected a stream, and got {reply.status}: {first!r}")
     return 1000 * seconds
 
 
-async def streams_at_once(
-    port: int, model: str, while_open: Callable[[], float]
+def _ending(path: str) -> bytes:
+    return b"message_stop" if path == "/v1/messages" else b"data: [DONE]"
+
+
+async def _streams_at_once(
+    port: int, path: str, body: str, count: int, while_open: Callable[[], float]
 ) -> tuple[int, float]:
     """Calls `while_open` once every stream has a token. One that has ended by then is lost."""
-    body = _body(model, 60)
     fields = HEADERS | {"Host": "gateway", "Content-Length": len(body)}
     head = "".join(f"{name}: {value}\r\n" for name, value in fields.items())
 
     async def begin() -> tuple["asyncio.Task[bytes]", asyncio.StreamWriter]:
         reader, writer = await asyncio.open_connection("127.0.0.1", port)
-        writer.write(f"POST /v1/chat/completions HTTP/1.1\r\n{head}\r\n{body}".encode())
+        writer.write(f"POST {path} HTTP/1.1\r\n{head}\r\n{body}".encode())
         await reader.readuntil(b"data:")
-        return asyncio.create_task(reader.readuntil(b"data: [DONE]")), writer
+        return asyncio.create_task(reader.readuntil(_ending(path))), writer
 
-    attempts = (asyncio.wait_for(begin(), 60) for _ in range(STREAMS))
+    attempts = (asyncio.wait_for(begin(), 60) for _ in range(count))
     begun = await asyncio.gather(*attempts, return_exceptions=True)
     opened = [each for each in begun if isinstance(each, tuple) and not each[0].done()]
     figure = await asyncio.to_thread(while_open)
@@ -144,4 +151,4 @@ async def streams_at_once(
     ended = await asyncio.gather(*endings, return_exceptions=True)
     for _, writer in opened:
         writer.close()
-    return STREAMS - sum(isinstance(each, bytes) for each in ended), figure
+    return count - sum(isinstance(each, bytes) for each in ended), figure

@@ -23,6 +23,7 @@ class Reading:
 
     value: float
     raw: dict[str, float]
+    rest_met: bool = True  # the row's other targets, whose figures are in `raw`
 
 
 def timed(action: Callable[[], object]) -> float:
