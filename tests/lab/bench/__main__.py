@@ -8,7 +8,7 @@ from typing import Any
 
 from ..borrow import borrowed
 from ..system import say
-from . import replicas, weights
+from . import agents, replicas, weights
 from .cold import Cold
 from .measure import Reading, describe
 from .warm import Warm
@@ -51,6 +51,8 @@ ROWS = {
     "gateway-latency": Row(1, "ms over direct", lambda _, warm: warm.team.latency()),
     "gateway-streams": Row(200, "MB", lambda _, warm: warm.team.streams()),
     "rolling-errors": Row(0, "failed requests", lambda _, warm: warm.team.rolling_errors()),
+    "affinity": Row(5, "% of turns moved", lambda _, warm: agents.affinity(warm.team)),
+    "agents-latency": Row(10, "ms over direct", lambda _, warm: agents.latency(warm.team)),
     "unchanged-40": Row(2, "x 20 hosts", lambda _, warm: warm.growth.doubling("up")),
     "preview-40": Row(2, "x 20 hosts", lambda _, warm: warm.growth.doubling("preview")),
 }
@@ -90,7 +92,7 @@ def judge(name: str, reading: Reading) -> dict[str, Any]:
         "value": round(reading.value, 3),
         "target": row.target,
         "unit": row.unit,
-        "met": reading.value <= row.target and not reading.raw.get("lost"),
+        "met": reading.value <= row.target and reading.rest_met,
         "raw": {key: round(value, 3) for key, value in reading.raw.items()},
     }
 
