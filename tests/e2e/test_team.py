@@ -163,9 +163,16 @@ def replicas_move_and_leave_and_no_request_fails(stack, url, hosts):
         assert starts(hosts, 9100) == [1, 1]
         assert [engines(host) for host in hosts] == [["chat", "small"], ["chat"]]
 
-        stack.configure(models=[chat | {"hosts": ["spark-b"], "replicas": 1}, small])
-        assert "chat loses a replica on spark-a, with no downtime." in team.foretold(stack)
+        # small goes back, and a new model needs its room: that one has to wait for the move.
+        chat, small = chat | {"hosts": ["spark-b"], "replicas": 1}, small | {"hosts": ["spark-b"]}
+        new = {"name": "new", "model": small["model"], "hosts": ["spark-a"]}
+        stack.configure(models=[chat, small, new])
+        assert {
+            "chat loses a replica on spark-a, with no downtime.",
+            "small moves from spark-a to spark-b, with no downtime.",
+            "new starts on spark-a.",
+        } <= set(team.foretold(stack))
         stack.up()
         assert starts(hosts, 9100) == [1, 1]
-        assert [engines(host) for host in hosts] == [["small"], ["chat"]]
+        assert [engines(host) for host in hosts] == [["new"], ["chat", "small"]]
     assert tally.answered > 50 and not tally.failures, str(tally)

@@ -9,6 +9,7 @@ import pulumi
 import pytest
 import yaml
 from pulumi.runtime import config
+from pulumi.runtime.rpc import unwrap_rpc_secret
 from pulumi.runtime.stack import wait_for_rpcs
 
 from lab.previews import without_secrets
@@ -27,7 +28,7 @@ class Recorder(pulumi.runtime.Mocks):
         self.resources[args.name] = args
         # The mocks call no hooks. This is what Pulumi tells them.
         if (old := self.state.get(args.name, {})) != args.inputs:
-            self.past.inputs[args.name] = old
+            self.past.inputs[args.name] = {key: unwrap_rpc_secret(old[key]) for key in old}
         if self.outputs is None:
             return "", args.inputs
         return args.name, args.inputs | self.outputs(args)

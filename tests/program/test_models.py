@@ -5,7 +5,9 @@ import json
 import pulumi
 import pytest
 import yaml
+from pulumi.runtime.mocks import MockMonitor
 
+from lab.system import CHECKOUT
 from trtllm_deploy import GpuHost, Needs, Serve, ServedModel, TrtllmContainer
 
 TEAM, KEY = "examples/Pulumi.team.yaml", {"apiKey": "k" * 20}
@@ -208,3 +210,36 @@ def test_models_on_demand_need_fit_only_beside_those_that_always_run(team, monke
     ) in notes
     with pytest.raises(pulumi.RunError, match=r"always 30\.0 GiB \+ a 50\.0 GiB = 80\.0 GiB"):
         team(entry("always", gpus=0, gpuMemory="30GiB"), *sleepers, **H100)
+
+
+@pytest.mark.parametrize("swap", [False, True])
+def test_a_model_that_moves_starts_before_another_takes_its_room(preview, monkeypatch, swap):
+    """Unless each needs the other's, which would be a cycle."""
+    released = min(CHECKOUT.glob("tests/*/released/*/h100.json"))
+    state = json.loads(released.read_text())["deployment"]["resources"]
+    stored = {each["urn"].rpartition("::")[2]: each.get("outputs", {}) for each in state}
+    obstacles = {"a": {"y": [{"slot": "x", "name": "x"}]}}
+    obstacles["b"] = {"x": [{"slot": "y", "name": "y"}]} if swap else {}
+    waits, register = {}, MockMonitor.RegisterResource
+
+    def note(monitor, request):
+        waits[request.name] = {each.rpartition("::")[2] for each in request.dependencies}
+        return register(monitor, request)
+
+    def answers(resource):
+        found = {"fingerprint": "f", "version": "1.2.1", "model": "/m"}
+        found["obstacles"] = obstacles.get(resource.name[0], {})
+        known = {"login": stored["h100-identity"]["login"], "serial": "0"}
+        return known | {"stdout": json.dumps(found)}
+
+    def program():
+        for host, name in ("ay", "bx"):
+            container = TrtllmContainer(
+                f"t-{host}", on=GpuHost(host, ssh=host), image=f"{host}/i:1.2.1"
+            )
+            ServedModel(name, container=container, model="/m", served_as=name)
+
+    monkeypatch.setattr(MockMonitor, "RegisterResource", note)
+    preview(program, answers)
+    assert ("x-activate" in waits["y-activate"]) == (not swap)
+    assert "y-activate" not in waits["x-activate"]

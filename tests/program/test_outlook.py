@@ -61,7 +61,7 @@ CHANGES = {
     "a move": ([CHAT, SMALL | ON_A], [f"small moves from spark-b to spark-a, {UP}"]),
     "a move that makes room": (
         [CHAT, SMALL | ON_A, SMALL | {"name": "new", "gpuMemory": "65GiB"}],
-        [f"small moves from spark-b to spark-a, {DOWN}", "new starts on spark-b."],
+        [f"small moves from spark-b to spark-a, {UP}", "new starts on spark-b."],
     ),
     "two replicas become one that spans": (
         [CHAT | {"replicas": 1}, SMALL],
@@ -80,6 +80,18 @@ def test_a_preview_says_what_becomes_of_each_model(change, what):
 def test_a_replica_that_spans_is_down_while_it_becomes_two(change):
     said = change([CHAT | {"replicas": 1}], [CHAT])
     assert said == [f"chat restarts and gains a replica on spark-b, {DOWN}"]
+
+
+def test_two_models_that_swap_their_hosts_are_down(change):
+    whole = {"model": "org/any"}
+    before, after = (
+        [whole | {"name": "chat", "hosts": [one]}, whole | {"name": "small", "hosts": [other]}]
+        for one, other in (("spark-a", "spark-b"), ("spark-b", "spark-a"))
+    )
+    assert change(before, after) == [
+        f"chat moves from spark-a to spark-b, {DOWN}",
+        f"small moves from spark-b to spark-a, {DOWN}",
+    ]
 
 
 def test_after_an_upgrade_a_model_is_said_to_restart(preview_stack, said):

@@ -26,7 +26,8 @@ def place(slot, share=30 * GIB, gpu=0, **more):
 
 def assign(host, *slots):
     places = [place(each) if isinstance(each, str) else each for each in slots]
-    return host.verb("assign", protocol.Assign(protocol.Assignment(places)))
+    found = host.verb("assign", protocol.Assign(protocol.Assignment(places)))["obstacles"]
+    return {slot: [each["slot"] for each in others] for slot, others in found.items()}
 
 
 def begin(host, slot, verb="activate", **more):
@@ -174,7 +175,7 @@ def test_a_replica_returns_if_the_group_that_took_its_host_fails(replicas):
 def test_a_model_that_takes_a_whole_gpu_waits_for_one_that_is_stopping(host):
     host.install()
     deploy(host, "chat", share=0)
-    assert assign(host, place("chat", 0, load="never"), place("new", 0))["moving"] == ["chat"]
+    assert assign(host, place("chat", 0, load="never"), place("new", 0)) == {"new": ["chat"]}
     host.open_requests.append(PORTS["chat"])
     changes = [begin(host, "chat", share=0, running=False), begin(host, "new", share=0)]
     host.sleep(30)
@@ -186,7 +187,7 @@ def test_a_model_that_takes_a_whole_gpu_waits_for_one_that_is_stopping(host):
 
 
 def test_a_model_serves_while_it_waits_out_a_neighbours_whole_drain(head):
-    assert assign(head, place("chat", 60 * GIB), place("small", 10 * GIB))["moving"] == ["small"]
+    assert assign(head, place("chat", 60 * GIB), place("small", 10 * GIB)) == {"chat": ["small"]}
     head.open_requests.append(PORTS["small"])
     changes = [begin(head, "chat", share=60 * GIB), begin(head, "small", share=10 * GIB)]
     head.sleep(290)

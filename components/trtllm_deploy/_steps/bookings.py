@@ -14,7 +14,7 @@ from ..settings import Findings, gpu_named
 from . import console, order, rollout
 from .host import Host
 from .inputs import report, when_known
-from .step import Step, combine
+from .step import Resources, Step, combine
 
 
 class Bookings:
@@ -83,16 +83,23 @@ class Bookings:
     def note_staging(self, slot: str, steps: Sequence[pulumi.Resource]) -> None:
         self._staged[slot] = steps
 
-    def before_moves(self) -> pulumi.Output[list[pulumi.Resource]]:
-        """The steps that stage the slots which the host found to be moving or shrinking.
-
-        A model that needs their room waits for these first, as a download has no time limit.
-        """
+    def obstacles(self, slot: str) -> pulumi.Output[list[protocol.Place]]:
+        """The slots that the host found to be in this one's way."""
         return self.step.result.apply(
-            lambda found: [
-                step for slot in found.get("moving", ()) for step in self._staged.get(slot, ())
-            ]
+            lambda found: protocol.decode(
+                list[protocol.Place], found.get("obstacles", {}).get(slot, [])
+            )
         )
+
+    def makes_way(self, obstacle: protocol.Place) -> Resources:
+        """What a model waits for before it starts in the room of this slot.
+
+        One that stays has to be staged, as a download has no time limit. One that leaves goes on
+        serving until its model has started elsewhere, if it can.
+        """
+        if obstacle.slot in self._booked:
+            return self._staged.get(obstacle.slot, ())
+        return rollout.of(obstacle.name).if_unhindered()
 
     def _known(self) -> list[Placed]:
         return [each for _, each in self._booked.values() if isinstance(each, Placed)]

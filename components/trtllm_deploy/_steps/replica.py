@@ -207,7 +207,14 @@ class _Steps:
             intent=stamp(request, container),
             waits_for=[*self.runtime.on_all, *waits_for],
         )
-        first = [order.routes(), *(each.bookings.before_moves() for each in self.group.machines)]
+        hosts = [each.bookings for each in self.group.machines]
+        obstacles = pulumi.Output.all(*(each.obstacles(slot.name) for each in hosts))
+
+        def making_way(found: list[list[protocol.Place]]) -> Output[list[pulumi.Resource]]:
+            pairs = zip(hosts, found, strict=True)
+            return combine(_joined, *(host.makes_way(each) for host, own in pairs for each in own))
+
+        first = [order.routes(), obstacles.apply(making_way)]
 
         def declare(verb: str, waits_for: Resources, after: Input[str]) -> Step:
             return Step(
@@ -224,7 +231,7 @@ class _Steps:
             )
 
         planned = request["planned"] if wanted.independent else ""
-        return rollout.of(wanted.served_as).join(declare, planned)
+        return rollout.of(wanted.served_as).join(declare, planned, obstacles.apply(any))
 
 
 def _joined(*lists: Sequence[pulumi.Resource]) -> list[pulumi.Resource]:

@@ -10,7 +10,7 @@ from typing import Protocol
 import pulumi
 
 from .inputs import once_declared, shared
-from .step import Resources, Step
+from .step import Resources, Step, combine
 
 
 class Declare(Protocol):
@@ -21,6 +21,7 @@ class Declare(Protocol):
 class _Member:
     declare: Declare
     wanted: str
+    hindered: pulumi.Output[bool]
     start: Step | None = None
 
 
@@ -29,13 +30,14 @@ class Rollout:
     replicas: list[_Member] = field(default_factory=list)
     _last: list[pulumi.Resource] = field(default_factory=list)
 
-    def join(self, declare: Declare, wanted: str) -> Step:
+    def join(self, declare: Declare, wanted: str, hindered: pulumi.Output[bool]) -> Step:
         """Declares a replica's steps, and returns its `activate`.
 
         `wanted` changes whenever the replica is to restart, and then all are looked at again. It is
-        empty for one that may depend on another: that one only takes its turn.
+        empty for one that may depend on another: that one only takes its turn. `hindered` says
+        whether it needs the room of another slot.
         """
-        self.replicas.append(member := _Member(declare, wanted))
+        self.replicas.append(member := _Member(declare, wanted, hindered))
         anyone = once_declared(lambda: " ".join(each.wanted for each in self._together()))
         for each in self._together():
             each.start = each.start or each.declare("start", (), anyone)
@@ -48,6 +50,11 @@ class Rollout:
         activate = declare("activate", once_declared(earlier), anyone)
         self._last = [activate]
         return activate
+
+    def if_unhindered(self) -> Resources:
+        """The last step, unless a replica may wait for another model. That could make a cycle."""
+        waits = [each.hindered if each.wanted else True for each in self.replicas]
+        return combine(lambda known: [] if any(known) else self._last, waits)
 
     def _together(self) -> list[_Member]:
         independent = [each for each in self.replicas if each.wanted]

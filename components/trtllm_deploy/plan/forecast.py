@@ -72,7 +72,8 @@ def sentences(
         running = [name for name in own if new.replicas[name].runs]
         # Those that serve throughout, and those that serve while another of them restarts.
         steady = [n for n in running if own[n] in (Step.UNTOUCHED, Step.STAYS, Step.CHECKED)]
-        steady += [name for name in left if name not in evicted]
+        starts_first = running and not any(obstacles[name] for name in running)
+        steady += [name for name in left if starts_first or name not in evicted]
         turns = [n for n in running if own[n] is Step.RESTARTS or obstacles[n].isdisjoint(names)]
         rolls = Step.RESTARTS in own.values() and len(turns) > 1
         added = [new.replicas[name] for name in running if own[name] is Step.STARTS]

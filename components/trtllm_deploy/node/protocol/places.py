@@ -79,11 +79,11 @@ class Assignment:
             for each in occupied
             if each.slot != place.slot
             and (each in crowd or each.port == place.port != 0)
-            and self._gives_way(each, place)
+            and self.gives_way(each, place)
         ]
 
-    def _gives_way(self, occupied: Place, to: Place) -> bool:
-        """The gateway puts an on-demand model to sleep when one that always runs takes its room."""
+    def gives_way(self, occupied: Place, to: Place) -> bool:
+        """The gateway puts an on-demand model to sleep when one that always runs needs its room."""
         wanted, own = self.place(occupied.slot), self.place(to.slot) or to
         return not wanted or self.moves(occupied) or (wanted.load, own.load) == (ON_DEMAND, ALWAYS)
 

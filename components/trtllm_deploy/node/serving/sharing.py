@@ -6,6 +6,7 @@ that stays is never evicted: the other waits until its own change has moved it.
 """
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 from .. import protocol
@@ -17,7 +18,7 @@ from . import draining, releases, stage
 
 
 def assign(request: protocol.Assign) -> dict[str, Any]:
-    """Runs preflight, and then records the places. Also returns the slots that are to move."""
+    """Runs preflight, and then records the places. Also returns who is in whose way now."""
     result = {}
     if request.preflight:
         from .. import checks  # slow to import, and every start of a model imports this module
@@ -32,8 +33,18 @@ def assign(request: protocol.Assign) -> dict[str, Any]:
             # It is of a stack from which this host was taken over, so no delete will come for it.
             systemd.install(slot, unit, enabled=False)
             retire(slot)
-    moving = [each.slot for each in _occupied() if plan.moves(each)] if plan.places[1:] else []
-    return {**result, "moving": moving}
+    occupied = {each.slot: each for each in _occupied()}
+    found = {each.slot: _in_the_way(plan, each, [*occupied.values()]) for each in plan.places}
+    in_the_way = {
+        slot: [occupied[each] for each in names] for slot, names in found.items() if names
+    }
+    return {**result, "obstacles": in_the_way}
+
+
+def _in_the_way(plan: Assignment, place: Place, occupied: list[Place]) -> list[str]:
+    if place.load == protocol.NEVER or not any(plan.gives_way(each, place) for each in occupied):
+        return []  # as it mostly is, and then nvidia-smi need not be asked
+    return plan.obstacles(place, occupied, _shareable(place, occupied))
 
 
 def _assignment() -> Assignment:
@@ -70,7 +81,7 @@ def in_use() -> list[protocol.Container]:
 def obstacles(request: Place) -> protocol.Obstacles:
     """What is in the way of this place on this host. It changes nothing."""
     plan, occupied = _assignment(), _occupied()
-    found = plan.obstacles(request, occupied, _shareable(request, occupied))
+    found = _in_the_way(plan, request, occupied)
     moving = [place for name in found if (place := plan.place(name))]
     leaving = [name for name in found if name not in plan.slots]
     is_head, was_head = bool(request.port), Slot(request.slot) in releases.units()
@@ -82,7 +93,7 @@ def obstacles(request: Place) -> protocol.Obstacles:
         waits_for=moving,
         leaving=leaving,
         is_in_the_way=any(
-            request.slot in plan.obstacles(each, occupied, _shareable(each, occupied))
+            request.slot in _in_the_way(plan, each, occupied)
             for each in (plan.running if moving else ())
         ),
         own_model=changes_role or any(each.name == own.name for each in moving),
@@ -132,7 +143,7 @@ def occupy(place: Place) -> None:
             f"Its gpuMemory is {share / 2**30:.1f} GiB, and only {free / 2**30:.1f} GiB are free. "
             "`nvidia-smi` shows what else uses the GPU."
         )
-    releases.save_if_possible(slot.occupied, place)
+    releases.save_if_possible(slot.occupied, replace(place, name=wanted(place).name))
 
 
 def _shareable(place: Place, others: list[Place]) -> float:
