@@ -208,13 +208,13 @@ class _Steps:
             waits_for=[*self.runtime.on_all, *waits_for],
         )
         hosts = [each.bookings for each in self.group.machines]
-        obstacles = pulumi.Output.all(*(each.obstacles(slot.name) for each in hosts))
+        obstacles: Output[Any] = Output.all(*(each.obstacles(slot.name) for each in hosts))
 
         def making_way(found: list[list[protocol.Place]]) -> Output[list[pulumi.Resource]]:
             pairs = zip(hosts, found, strict=True)
             return combine(_joined, *(host.makes_way(each) for host, own in pairs for each in own))
 
-        first = [order.routes(), obstacles.apply(making_way)]
+        first: list[Resources] = [order.routes(), obstacles.apply(making_way)]
 
         def declare(verb: str, waits_for: Resources, after: Input[str]) -> Step:
             return Step(
