@@ -45,20 +45,18 @@ def test_what_is_typed_wins_over_an_included_alias(configure, ssh_folder, target
 )
 def test_one_jump_host_is_resolved_too(configure, jump, leads_to):
     configure(f"{SPARK} ProxyJump {jump}\n{BASTION}")
-    hop = ssh_config.resolve("a", "spark").jump
+    (hop,) = ssh_config.resolve("a", "spark").jumps
     assert (hop.address, hop.port, hop.user) == leads_to
 
 
 @pytest.mark.parametrize(
     ("config", "said"),
     [
-        (f"{SPARK} ProxyJump one,two\n", "several jump hosts"),
-        (f"{SPARK} ProxyJump bastion\n{BASTION} ProxyJump outer\n", "several jump hosts"),
-        (f"{SPARK} ProxyCommand nc %h %p\n", "Use ProxyJump"),
+        (f"{SPARK} ProxyJump one\nHost one\n ProxyJump spark\n", "through itself"),
         ("Hots spark\n", "cannot read its configuration.*hots"),
     ],
 )
-def test_a_route_that_pulumi_cannot_take_is_refused(configure, config, said):
+def test_a_broken_configuration_is_refused(configure, config, said):
     configure(config)
     with pytest.raises(Failure, match=said):
         ssh_config.resolve("a", "spark")
@@ -72,6 +70,11 @@ def test_a_malformed_destination_never_reaches_ssh(target):
 
 def test_a_teammate_without_the_alias_uses_the_stored_address():
     assert ssh_config.resolve("a", "spark", PINNED) == PINNED
+
+
+def test_a_proxy_in_place_of_an_address_is_no_missing_alias(configure):
+    configure("Host spark\n ProxyCommand tunnel %h\n")
+    assert ssh_config.resolve("a", "spark", PINNED).host.address == "spark"
 
 
 def test_a_new_address_keeps_the_pinned_key(configure):

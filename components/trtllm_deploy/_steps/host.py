@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import pulumi
-from pulumi import dynamic
-from pulumi_command import remote
+from pulumi.resource import DependencyResource
 
 from ..node import protocol
 from ..providers.cleanup import CleanupProvider
@@ -15,25 +14,21 @@ from ..providers.drift import DriftProvider
 from ..providers.identity import IdentityProvider
 from ..providers.install import InstallProvider
 from ..ssh import remote_node
-from ..ssh.agent import Credentials
-from ..ssh.ssh_config import Hop, Login
+from ..ssh.ssh_config import Login
 from . import hooks, stack_claim
+from .provided import Provided
 
 
-class _Identity(dynamic.Resource, module="trtllm", name="Identity"):
+class _Identity(Provided):
     login: pulumi.Output[dict[str, Any]]
 
 
-class _Cleanup(dynamic.Resource, module="trtllm", name="Cleanup"):
+class _Cleanup(Provided):
     claim: pulumi.Output[dict[str, Any]]
 
 
-class _Drift(dynamic.Resource, module="trtllm", name="Drift"):
+class _Drift(Provided):
     serial: pulumi.Output[str]
-
-
-class _Install(dynamic.Resource, module="trtllm", name="Install"):
-    pass
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +40,7 @@ class Host:
         installed: The resource after which `node` is there.
         cleanup: The resource whose delete removes everything from the host.
         access: The `login` and `credentials` with which a dynamic provider reaches the host.
+        route: How a step reaches it.
     """
 
     name: str
@@ -54,8 +50,7 @@ class Host:
     installed: pulumi.Resource
     cleanup: pulumi.Resource
     access: dict[str, pulumi.Output[dict[str, Any]]]
-    connection: pulumi.Output[remote.ConnectionArgs]
-    dialer: hooks.Dialer
+    route: hooks.Route
 
 
 def claim(
@@ -78,7 +73,7 @@ def claim(
     credentials = pulumi.Output.all(private_key=private_key, passphrase=key_passphrase)
     wanted = {"name": name, "ssh": ssh, "hostKey": host_key, "lease": lease if rented else ""}
     identity = _Identity(
-        IdentityProvider(),
+        IdentityProvider,
         f"{name}-identity",
         wanted | {"credentials": credentials, "login": None},
         pulumi.ResourceOptions(parent=parent, depends_on=waits_for),
@@ -88,11 +83,16 @@ def claim(
 
     whole = {"claim": stack_claim.of_part("host", name, purge=purge), "rented": rented}
     cleanup = _Cleanup(
-        CleanupProvider(), f"{name}-cleanup", access | whole | {"intent": "", "serial": None}, child
+        CleanupProvider,
+        f"{name}-cleanup",
+        access | whole | {"intent": "", "serial": None},
+        pulumi.ResourceOptions(
+            parent=parent, deleted_with=None if lease is None else _RentedVm(lease)
+        ),
     )
     held = cleanup.claim.apply(lambda stored: protocol.decode(protocol.Claim, stored))
     drift = {"claimId": held.apply(lambda it: it.id), "serial": None}
-    epoch = _Drift(DriftProvider(), f"{name}-drift", access | drift, child).serial
+    epoch = _Drift(DriftProvider, f"{name}-drift", access | drift, child).serial
 
     install = {
         "request": held.apply(
@@ -104,23 +104,25 @@ def claim(
         "version": remote_node.version(),
         "epoch": epoch,
     }
-    installed = _Install(InstallProvider(), f"{name}-install", access | install, child)
-    dialer = hooks.Dialer(name, login, credentials.apply(lambda each: Credentials(**each)), held)
-    connection = pulumi.Output.all(login, dialer.folder).apply(lambda both: _connection(*both))
-    return Host(name, rented, login, epoch, installed, cleanup, access, connection, dialer)
+    installed = Provided(InstallProvider, f"{name}-install", access | install, child)
+    route = hooks.relay().route(name, login, credentials, held)
+    return Host(name, rented, login, epoch, installed, cleanup, access, route)
 
 
-def _connection(login: Login, folder: str) -> remote.ConnectionArgs:
-    def to(hop: Hop, role: str) -> dict[str, Any]:
-        return {
-            "host": hop.address,
-            "port": hop.port,
-            "user": hop.user,
-            "host_key": hop.host_key,
-            "agent_socket_path": f"{folder}/{role}",
-            "per_dial_timeout": 8,
-            "dial_error_limit": 1,  # the hooks do the retrying
-        }
+class _RentedVm(DependencyResource):
+    """Stands for the RentedVm's instance that a lease comes from. Its URN is empty without one.
 
-    proxy = remote.ProxyConnectionArgs(**to(login.jump, "jump")) if login.jump else None
-    return remote.ConnectionArgs(**to(login.host, "host"), proxy=proxy)
+    A VM that is being terminated is not cleaned, so that no failure there keeps it billing.
+    """
+
+    def __init__(self, lease: pulumi.Input[str]) -> None:
+        super().__init__("")
+        self._lease = pulumi.Output.from_input(lease)
+
+    @property
+    def urn(self) -> pulumi.Output[str]:
+        async def find() -> str:
+            urns = [await each.urn.future() or "" for each in await self._lease.resources()]
+            return next((each for each in urns if "dynamic/trtllm:Instance::" in each), "")
+
+        return pulumi.Output.from_input(find())

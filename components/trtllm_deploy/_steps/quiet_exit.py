@@ -7,8 +7,6 @@ from typing import Any
 
 from pulumi.runtime import settings
 
-from . import hooks
-
 _to_exception = settings.grpc_error_to_exception
 
 
@@ -20,7 +18,6 @@ def install() -> None:
 
 
 def _end(*_: object) -> None:
-    hooks.close()
     os._exit(130)
 
 

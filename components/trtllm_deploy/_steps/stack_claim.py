@@ -3,14 +3,10 @@
 import functools
 
 import pulumi
-from pulumi import dynamic
 
 from ..providers.claim import ClaimProvider
 from . import killed_runs
-
-
-class _Claim(dynamic.Resource, module="trtllm", name="Claim"):
-    pass
+from .provided import Provided
 
 
 def of_part(part: str, owner: str, *, purge: bool = False) -> dict[str, pulumi.Input[object]]:
@@ -25,6 +21,6 @@ def of_part(part: str, owner: str, *, purge: bool = False) -> dict[str, pulumi.I
 
 
 @functools.cache
-def _claim(_stack: object) -> _Claim:
+def _claim(_stack: object) -> Provided:
     killed_runs.watch()
-    return _Claim(ClaimProvider(), "trtllm-claim", {})
+    return Provided(ClaimProvider, "trtllm-claim", {})

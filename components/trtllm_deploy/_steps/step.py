@@ -3,10 +3,9 @@
 import contextlib
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
 import pulumi
-from pulumi import dynamic
 from pulumi_command import remote
 
 from ..node import protocol
@@ -15,6 +14,7 @@ from ..providers.cleanup import CleanupProvider
 from ..ssh import remote_node
 from . import console, hooks, stack_claim
 from . import host as hosts
+from .provided import Provided
 
 if TYPE_CHECKING:
     from ..settings import Findings
@@ -28,20 +28,7 @@ class Host(Protocol):
 
 
 def _host(given: Any) -> hosts.Host:
-    if isinstance(host := getattr(given, "host", given), hosts.Host):
-        return host
-    access = {"login": given._stored_login, "credentials": given._credentials}
-    return hosts.Host(
-        given.name,
-        given._rented,
-        given._login,
-        getattr(given, "_epoch", None),  # type: ignore[arg-type]
-        given,
-        getattr(given, "_cleanup", None),  # type: ignore[arg-type]
-        access,
-        getattr(given, "_connection", None),  # type: ignore[arg-type]
-        getattr(given, "_dialer", None),  # type: ignore[arg-type]
-    )
+    return cast(hosts.Host, getattr(given, "host", given))
 
 
 @contextlib.contextmanager
@@ -71,7 +58,7 @@ def stamp(*values: pulumi.Input[Any]) -> pulumi.Output[str]:
 def _joined(resources: Resources, *more: pulumi.Resource) -> Resources:
     if isinstance(resources, Sequence):
         return [*resources, *more]
-    return pulumi.Output.from_input(resources).apply(lambda known: [*known, *more])
+    return combine(lambda known: [*known, *more], resources)
 
 
 class Step(remote.Command):
@@ -110,7 +97,7 @@ class Step(remote.Command):
         }
         super().__init__(
             name,
-            connection=host.connection,
+            connection=host.route.connection,
             create=pulumi.Output.all(**options).apply(command_line),
             stdin=combine(protocol.encode_request, {} if request is None else request),
             logging=remote.Logging.NONE,
@@ -118,7 +105,7 @@ class Step(remote.Command):
             opts=pulumi.ResourceOptions(
                 parent=parent,
                 depends_on=_joined(waits_for),
-                hooks=hooks.attend(name, host.dialer, job) or in_preview,
+                hooks=hooks.relay().attend(name, host.route, job) or in_preview,
             ),
         )
 
@@ -127,30 +114,10 @@ class Step(remote.Command):
         return self.stdout.apply(remote_node.result)
 
 
-class Dynamic(dynamic.Resource, module="trtllm", name="Dynamic"):
-    """Gives a dynamic resource the host's login, and keeps its credentials secret."""
-
-    def __init__(
-        self,
-        provider: dynamic.ResourceProvider,
-        name: str,
-        host: Host,
-        props: dict[str, Any],
-        opts: pulumi.ResourceOptions,
-    ) -> None:
-        super().__init__(
-            provider,
-            name,
-            _host(host).access | props,
-            opts,
-        )
-
-
-class Cleanup(Dynamic, module="trtllm", name="Cleanup"):
+class Cleanup(Provided):
     """On deletion, removes from the host what one part of its ledger lists, if `owner` owns it."""
 
     serial: pulumi.Output[str]
-    claim: pulumi.Output[dict[str, Any]]  # the fields of protocol.Cleanup and protocol.Claim
 
     def __init__(
         self,
@@ -161,26 +128,15 @@ class Cleanup(Dynamic, module="trtllm", name="Cleanup"):
         *,
         parent: pulumi.Resource,
         intent: pulumi.Input[str] = "",
-        purge: bool = False,
         waits_for: Resources = (),
         hooks: pulumi.ResourceHookBinding | None = None,
     ) -> None:
-        host, claim = _host(host), stack_claim.of_part(part, owner, purge=purge)
-        whole = [] if part == "host" else [host.cleanup]  # its delete removes every part
-        super().__init__(
-            CleanupProvider(),
-            name,
-            host,
-            {"claim": claim, "rented": host.rented, "intent": intent, "serial": None},
-            pulumi.ResourceOptions(
-                parent=parent,
-                depends_on=_joined(waits_for, *whole),
-                deleted_with=next(iter(whole), None),
-                hooks=hooks,
-            ),
+        host = _host(host)
+        props = {"claim": stack_claim.of_part(part, owner), "intent": intent, "serial": None}
+        options = pulumi.ResourceOptions(
+            parent=parent,
+            depends_on=_joined(waits_for, host.cleanup),
+            deleted_with=host.cleanup,  # whose delete removes every part
+            hooks=hooks,
         )
-
-    @property
-    def claim_id(self) -> pulumi.Output[str | None]:
-        """The stack's claim id. None in a preview of 0.1.0's state, so that it shows no change."""
-        return self.claim.apply(lambda stored: stored.get("id"))
+        super().__init__(CleanupProvider, name, host.access | props, options)

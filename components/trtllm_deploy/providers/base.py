@@ -11,7 +11,9 @@ from pulumi import dynamic
 
 from ..node import protocol
 from ..node.protocol.errors import Failure, pasteable
+from ..ssh import remote_node
 from ..ssh.agent import Credentials
+from ..ssh.openssh import Session
 from . import lifeline
 
 Props = dict[str, Any]
@@ -53,6 +55,11 @@ def plainly() -> Iterator[None]:
 
 def credentials(props: Props) -> Credentials:
     return protocol.decode(Credentials, props.get("credentials") or {})
+
+
+def session(props: Props) -> contextlib.AbstractContextManager[Session]:
+    """Logs in with the props that `Host.access` gives."""
+    return remote_node.share(props["login"], credentials(props))
 
 
 def serial() -> str:

@@ -14,11 +14,13 @@ from ..node import protocol
 from ..node.protocol import paths
 from ..node.protocol.errors import Absent, Failure
 from ..ssh import openssh, remote_node
+from ..ssh.complaints import ChangedKey
 from ..ssh.ssh_config import Login
+from . import base
 from .base import Props, Provider, credentials, plainly, serial, warn
 
 FORGET = "TRTLLM_DEPLOY_FORGET_UNREACHABLE"
-SECONDS = 1800  # for a purge; a host that stops answering is noticed within 15 s
+SECONDS = 1800  # for a purge; a host that stops answering is noticed in a minute
 
 
 class CleanupProvider(Provider):
@@ -49,7 +51,7 @@ class CleanupProvider(Provider):
                 self.delete(_id, news | {"claim": was})
             if former := was.get("former") if "id" in was else was["stack"]:
                 claim = claim | {"former": former}
-        elif (old.host.place, old.jump) != (new.host.place, new.jump):
+        elif (old.host.place, old.jumps) != (new.host.place, new.jumps):
             _leave_behind(old, olds, news)
         same = (old.machine, olds["intent"]) == (new.machine, news["intent"])
         kept = olds["serial"] if same and was["part"] == claim["part"] else serial()
@@ -59,10 +61,13 @@ class CleanupProvider(Provider):
         name = props["login"]["name"]
         with plainly():
             try:
-                with remote_node.connect(props["login"], credentials(props)) as session:
+                with base.session(props) as session:
                     _clean(session, props["claim"])
             except Failure as error:
-                if not props["rented"] and os.environ.get(FORGET) not in ("1", name):
+                # A rented machine that does not answer, or whose address another now has, is gone.
+                is_gone = props.get("rented") and isinstance(error, Absent | ChangedKey)
+                is_gone = is_gone and props["claim"]["part"] == "host"
+                if not is_gone and os.environ.get(FORGET) not in ("1", name):
                     raise Failure(  # no Pulumi command: a provider cannot tell `up` from `destroy`
                         f"{error}\nTo let go of {name} as it is, run `export {FORGET}="
                         f"{shlex.quote(name)}`, and then the same command again."

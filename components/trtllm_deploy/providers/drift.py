@@ -4,7 +4,8 @@ from pulumi import dynamic
 
 from ..node.protocol.errors import Failure
 from ..ssh import remote_node
-from .base import Props, Provider, credentials, serial, warn
+from . import base
+from .base import Props, Provider, serial, warn
 
 
 class DriftProvider(Provider):
@@ -27,7 +28,7 @@ class DriftProvider(Provider):
 
 
 def _findings(props: Props) -> list[str]:
-    with remote_node.connect(props["login"], credentials(props)) as session:
+    with base.session(props) as session:
         ledger = remote_node.ledger(session)
         if ledger and ledger.holder_id != props.get("claimId", ""):
             return [f"it is held as {ledger.stack}, which is not this stack's claim"]

@@ -20,10 +20,12 @@ class IdentityProvider(Provider):
         if any(olds.get(key) != news.get(key) for key in INPUTS):
             return dynamic.DiffResult(changes=True)
         before = protocol.decode(ssh_config.Login, olds["login"])
-        pinned = [before.jump, None if news["hostKey"] or news["lease"] else before.host]
+        is_from_known_hosts = not (news["hostKey"] or news["lease"])
         with plainly():
             moved = ssh_config.resolve(news["name"], news["ssh"], before) != before
-            return dynamic.DiffResult(moved or any(map(host_keys.superseded, filter(None, pinned))))
+            return dynamic.DiffResult(
+                moved or (is_from_known_hosts and host_keys.superseded(before.host))
+            )
 
     def update(self, _id: str, olds: Props, news: Props) -> dynamic.UpdateResult:
         same_lease = olds["lease"] == news["lease"]

@@ -13,7 +13,8 @@ from pulumi import dynamic
 from ..node import protocol
 from ..node.protocol.errors import Failure
 from ..ssh import remote_node
-from .base import Props, Provider, credentials, plainly, serial, warn
+from . import base
+from .base import Props, Provider, plainly, serial, warn
 
 # Runs as the login user, before there is a `node` to run.
 BOOTSTRAP = (
@@ -38,7 +39,7 @@ def _install(props: Props) -> None:
     take_over = os.environ.get(protocol.TAKE_OVER, "")  # not a setting, so that it applies once
     unsaved = {"code": code, "password": props["password"], "take_over": take_over}
     stdin = json.dumps(props["request"] | unsaved)
-    with plainly(), remote_node.connect(props["login"], credentials(props)) as session:
+    with plainly(), base.session(props) as session:
         done = session.run("python3", "-Ic", BOOTSTRAP, stdin=stdin, seconds=120)
         if done.returncode:
             raise Failure(done.stderr.strip())

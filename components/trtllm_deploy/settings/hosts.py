@@ -29,9 +29,9 @@ def _address(text: str) -> str:
 
 
 def _host_key(text: str) -> str:
-    found = re.search(r"(ssh-ed25519|ecdsa-sha2-nistp\d+)\s+(AAAA[A-Za-z0-9+/]+=*)(\s|$)", text)
+    found = re.search(r"(ssh-(?:ed25519|rsa)|ecdsa-[\w-]+)\s+(AAAA[A-Za-z0-9+/]+=*)(\s|$)", text)
     if not found:
-        raise ValueError("paste the line that `ssh-keyscan -t ed25519 HOST` prints; RSA won't do")
+        raise ValueError("paste the line that `ssh-keyscan -t ed25519 HOST` prints")
     return f"{found[1]} {found[2]}"
 
 
@@ -78,7 +78,7 @@ class Host(Model):
     )
     host_key: Annotated[str, AfterValidator(_host_key)] | None = Field(
         default=None,
-        description="The public host key, Ed25519 or ECDSA. "
+        description="The public host key. "
         "Default: from known_hosts, else pinned at first contact.",
     )
     logins: list[LoginName] = Field(

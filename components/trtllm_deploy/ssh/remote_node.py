@@ -1,11 +1,12 @@
 """Packs `node` for a host, and calls its verbs from outside a Command."""
 
+import contextlib
 import functools
 import io
 import json
 import re
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -57,7 +58,15 @@ def connect(entry: Mapping[str, Any], credentials: Credentials, **options: str) 
     """Opens a stored login, such as an entry of the `logins` output, with today's ssh_config."""
     stored = protocol.decode(Login, entry)
     login = ssh_config.resolve(stored.name, stored.host.target, stored)
-    return Session(login, credentials, None, **options)
+    return Session(login, credentials, **options)
+
+
+@contextlib.contextmanager
+def share(entry: Mapping[str, Any], credentials: Credentials) -> Iterator[Session]:
+    """As `connect`, on the one connection that a run of Pulumi has to the host."""
+    with connect(entry, credentials).share() as session:
+        yield session
+        session.linger()
 
 
 def command(verb: str, *arguments: str) -> list[str]:
@@ -77,7 +86,7 @@ def call(session: Session, verb: str, request: object = None, seconds: float = 6
 
 def ledger(session: Session) -> protocol.Ledger | None:
     """Reads the host's ledger, which needs neither `node` nor sudo."""
-    found = session.run("tail", "-vn+1", str(paths.LEDGER), str(paths.LEDGER_COPY), seconds=15)
+    found = session.run("tail", "-vn+1", str(paths.LEDGER), str(paths.LEDGER_COPY), seconds=45)
     return protocol.first_ledger(re.split(r"==> \S+ <==\n", found.stdout)[1:])
 
 

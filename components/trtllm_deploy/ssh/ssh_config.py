@@ -2,12 +2,14 @@
 
 import dataclasses
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..node.protocol.errors import Failure
 from ..settings.target import parse_target
 from . import local_tools
+
+MAX_JUMPS = 8
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Login:
 
     name: str
     host: Hop
-    jump: Hop | None = None
+    jumps: list[Hop] = field(default_factory=list)  # from this machine outwards
     machine: str = ""  # a hash of its host key and hostname, which identifies it at any address
 
 
@@ -65,38 +67,40 @@ def identity_files(target: str) -> list[Path]:
 
 
 def resolve(name: str, target: str, before: Login | None = None) -> Login:
-    """The login for `target`, with the host keys of `before`.
+    """The login for `target`, with the host key of `before`.
 
     If this user's ssh_config lacks the alias, as a teammate's may, `before` is returned whole.
     """
-    host, via = _hop(target)
-    if (
-        before
-        and before.host.target == target
-        and host.address == parse_target(target).host.lower() != before.host.address
-    ):
-        return before
-    jump, further = _hop(via) if via and "," not in via else (None, via)
-    if further:
-        raise Failure(
-            f"{target} is reached through several jump hosts, and Pulumi can use only one. Run "
-            "Pulumi nearer to it."
-        )
+    found = options(target)
+    host = _hop(target, found)
     if not before:
-        return Login(name, host, jump)
-    if jump and before.jump:
-        jump = dataclasses.replace(jump, host_key=before.jump.host_key)
-    return Login(
-        name, dataclasses.replace(host, host_key=before.host.host_key), jump, before.machine
-    )
+        return Login(name, host, _jumps(found))
+    is_unknown = host.address == parse_target(target).host.lower() and not is_proxied(found)
+    if is_unknown and before.host.target == target and host.address != before.host.address:
+        return before
+    pinned = dataclasses.replace(host, host_key=before.host.host_key)
+    return Login(name, pinned, _jumps(found), before.machine)
 
 
-def _hop(target: str) -> tuple[Hop, str]:
-    found = {key: values[0] for key, values in options(target).items()}
-    if "proxycommand" in found:
-        raise Failure(
-            f"ssh_config gives {target} a ProxyCommand, which Pulumi cannot use. Use ProxyJump, or "
-            "a direct address."
-        )
-    via = re.sub(r"\[([\d.]+)\]", r"\1", found.get("proxyjump", ""))  # ssh brackets IPv4 too
-    return Hop(target, found["hostname"], int(found["port"]), found["user"]), via
+def is_proxied(found: dict[str, list[str]]) -> bool:
+    return "proxyjump" in found or "proxycommand" in found
+
+
+def _hop(target: str, found: dict[str, list[str]]) -> Hop:
+    return Hop(target, found["hostname"][0], int(found["port"][0]), found["user"][0])
+
+
+def _jumps(found: dict[str, list[str]]) -> list[Hop]:
+    """As in OpenSSH, only the first of a list of jump hosts may have jump hosts of its own."""
+    jumps: list[Hop] = []
+    while "proxyjump" in found:
+        listed = re.sub(r"\[([\d.]+)\]", r"\1", found["proxyjump"][0])  # ssh brackets IPv4 too
+        for target in reversed(listed.split(",")):
+            found = options(target)
+            jumps.insert(0, _hop(target, found))
+        if len(jumps) > MAX_JUMPS:
+            raise Failure(
+                f"ssh_config reaches {jumps[0].target} through itself, or through more than "
+                f"{MAX_JUMPS} jump hosts. Give the outermost one `ProxyJump none`."
+            )
+    return jumps

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import select
 import signal
 import sys
 import time
@@ -14,7 +13,7 @@ from typing import Any
 from .. import protocol
 from ..diagnosis.messages import describe
 from ..protocol import paths
-from ..protocol.errors import Failure
+from ..protocol.errors import PROGRESS, Failure
 from . import system, systemd
 
 PREFIX = "trtllm-deploy-"
@@ -65,7 +64,7 @@ def _outcome(name: str, stamp: str) -> dict[str, Any] | None:
     result = _file(name, stamp)
     last, changed = "", time.monotonic()
     while True:
-        system.wait(result.exists, 2)
+        system.wait(result.exists, 1)
         with system.locked(result.parent):
             replaced = system.read(_file(name, "stamp")) != stamp
             ended = result.exists() or systemd.has_stopped(PREFIX + name)
@@ -83,6 +82,7 @@ def _outcome(name: str, stamp: str) -> dict[str, Any] | None:
             return None
         if (message := shown(name)) != last:
             last, changed = message, time.monotonic()
+            print(PROGRESS, name, *message.split(), file=sys.stderr, flush=True)
         elif time.monotonic() - changed > SILENT_SECONDS:
             stop(name)
             raise Failure(
@@ -115,7 +115,7 @@ def work(name: str, perform: Callable[[Any], object]) -> None:
 
 
 def progress(message: str) -> None:
-    """Saves a line for `watch` to show. A Command's own output would be repeated in its error."""
+    """Saves a line for whoever follows the job to show."""
     name = os.environ.get(system.JOB_VARIABLE)
     with contextlib.suppress(OSError):  # not worth failing the job for
         if name and system.write(_file(name, "progress"), message):
@@ -125,12 +125,3 @@ def progress(message: str) -> None:
 def shown(name: str) -> str:
     """A running job's latest progress line."""
     return system.read(_file(name, "progress"))
-
-
-def watch(name: str) -> None:
-    """Prints a job's progress until stdin closes."""
-    last = ""
-    while not select.select([sys.stdin], [], [], 0)[0]:
-        if (message := shown(name)) not in ("", last):
-            print(last := message, flush=True)
-        time.sleep(0.2)

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from .. import protocol
 from ..artifacts import cache, holds, weights
 from ..host import docker, ledger, system
-from ..protocol import Slot, paths
+from ..protocol import paths
 from ..protocol.errors import Failure
-from ..serving import releases, stage
+from ..serving import sharing, stage
 from .kinds import KINDS
 
 
@@ -18,16 +18,11 @@ def inspect() -> dict[str, list[str]]:
         if not system.load(protocol.Ledger, paths.LEDGER):
             findings.append(f"{paths.LEDGER} was removed or damaged")
         findings += [f"gc removed {name} before it had served" for name in holds.lost()]
-        for container in filter(None, map(stage.staged, _wanted_slots())):
+        for container in filter(None, map(stage.staged, sharing.wanted_slots())):
             findings += _check(container)
         return {"findings": list(dict.fromkeys(findings))}
     except Failure as error:
         return {"findings": [str(error)]}
-
-
-def _wanted_slots() -> list[Slot]:
-    names = system.load(list[str], paths.ASSIGNED) or ["", *(each.slot for each in stage.stored())]
-    return list(dict.fromkeys([*map(Slot, names), *releases.units()]))
 
 
 def _check(container: protocol.Container) -> Iterator[str]:

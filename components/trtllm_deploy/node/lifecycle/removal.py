@@ -10,7 +10,7 @@ from ..diagnosis import engine_log as engine_log  # now, as it is about to be de
 from ..host import docker, jobs, ledger, system
 from ..protocol import Entry, Slot, paths
 from ..protocol.errors import Absent
-from ..serving import releases, sharing
+from ..serving import sharing
 from .kinds import KINDS
 
 HEADER = "# Written by trtllm-deploy"
@@ -33,11 +33,9 @@ def cleanup(request: protocol.Cleanup) -> None:
     job, *trees = (slot.job("activate"), *slot.files) if slot else UNLISTED.get(part, [""])
     unlisted = [Entry(part, "tree", str(each)) for each in trees]
     _remove([*_entries(part), Entry(part, "job", str(job))], ["job"])
-    if slot and (unit := releases.units().get(slot)):
-        sharing.stop(slot, unit)
-    _remove([*_entries(part), *unlisted], KINDS)  # read again: a job may have added to them
     if slot:
-        sharing.withdraw(slot)
+        sharing.retire(slot)
+    _remove([*_entries(part), *unlisted], KINDS)  # read again: a job may have added to them
     with ledger.edit() as record:
         record.owners.pop(part, None)
 
@@ -82,6 +80,7 @@ def _remove(entries: list[Entry], kinds: Iterable[str]) -> None:
 
 def _remove_all(*, purge: bool) -> None:
     jobs.stop("*")
+    sharing.drain_all()
     entries = [each for each in _entries() if each.name != str(paths.SUDOERS)]
     kinds = [name for name, kind in KINDS.items() if purge or not kind.download]
     containers = kinds.index("container")

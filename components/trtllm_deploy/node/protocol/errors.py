@@ -3,6 +3,8 @@
 import re
 import shlex
 
+# Starts a line on a step's stderr that is no error. The job's name and its progress follow.
+PROGRESS = "trtllm-deploy-progress:"
 # A command in backticks that acts on a stack. Variables may be set before it.
 _COMMAND = re.compile(
     r"`((?:\w+=(?:'[^'`]*'|[^\s'`])+ )*"
