@@ -129,8 +129,7 @@ def test_old_versions_go_once_no_process_runs_them(head):
     assert versions(head) == 1
 
 
-def test_every_version_stays_while_0_1_0s_supervisor_runs(head):
-    """It does not keep its zipapp open, so there is no telling which one it needs."""
+def test_every_version_stays_while_a_process_has_none_open(head):
     head.path(f"/proc/{head.systemd.units['trtllm-openai'].main.pid}/fd/3").unlink()
     head.install(version="2")
     assert versions(head) == 2

@@ -8,9 +8,8 @@ import os
 import shlex
 
 from pulumi import dynamic
-from pulumi.output import Unknown
 
-from ..node import protocol
+from ..node import migration, protocol
 from ..node.protocol import paths
 from ..node.protocol.errors import Absent, Failure
 from ..ssh import openssh, remote_node
@@ -33,23 +32,14 @@ class CleanupProvider(Provider):
     def create(self, props: Props) -> dynamic.CreateResult:
         return dynamic.CreateResult(serial(), props | {"serial": serial()})
 
-    def diff(self, _id: str, olds: Props, news: Props) -> dynamic.DiffResult:
-        """Ignores the claim's id while it is unknown, as in the first preview of 0.1.0's state.
-
-        An update here would make all outputs unknown, and show every step as about to run again.
-        """
-        claim = dict(news["claim"])
-        if isinstance(claim.pop("id", None), Unknown):
-            return dynamic.DiffResult(changes=olds != olds | news | {"claim": claim})
-        return dynamic.DiffResult()
-
     def update(self, _id: str, olds: Props, news: Props) -> dynamic.UpdateResult:
+        olds = migration.of_state(olds)
         old, new = (protocol.decode(Login, each["login"]) for each in (olds, news))
         was, claim = olds["claim"], news["claim"]
         if old.machine == new.machine:
             if was["part"] != claim["part"]:
                 self.delete(_id, news | {"claim": was})
-            if former := was.get("former") if "id" in was else was["stack"]:
+            if former := was.get("former"):
                 claim = claim | {"former": former}
         elif (old.host.place, old.jumps) != (new.host.place, new.jumps):
             _leave_behind(old, olds, news)
@@ -58,7 +48,7 @@ class CleanupProvider(Provider):
         return dynamic.UpdateResult(news | {"claim": claim, "serial": kept})
 
     def delete(self, _id: str, props: Props) -> None:
-        name = props["login"]["name"]
+        props, name = migration.of_state(props), props["login"]["name"]
         with plainly():
             try:
                 with base.session(props) as session:
@@ -93,9 +83,7 @@ def _clean(session: openssh.Session, stored: Props, *, again: bool = True) -> No
         return
     claim = protocol.decode(protocol.Claim, stored)
     request = dataclasses.replace(protocol.decode(protocol.Cleanup, stored), stack=ledger.stack)
-    # The `up` that upgrades from 0.1.0 may also delete a part, whose state then has no id.
-    upgraded = request.part != "host" and not claim.id and claim.stack == ledger.former
-    if not claim.holds(ledger) and not upgraded:
+    if not claim.holds(ledger) and not migration.was_inherited(claim, request.part, ledger):
         warn(f"Nothing was removed from {session.login.name}. {claim.rival(ledger)}")
     elif ledger.held_by(request):
         try:

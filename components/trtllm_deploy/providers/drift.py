@@ -2,6 +2,7 @@
 
 from pulumi import dynamic
 
+from ..node import migration
 from ..node.protocol.errors import Failure
 from ..ssh import remote_node
 from . import base
@@ -18,7 +19,7 @@ class DriftProvider(Provider):
 
     def read(self, id_: str, props: Props) -> dynamic.ReadResult:
         try:
-            findings = _findings(props)
+            findings = _findings(migration.of_state(props))
         except Failure as error:  # the refresh must go on: it may yet find that a rented VM is gone
             findings = [str(error)]
         if not findings:

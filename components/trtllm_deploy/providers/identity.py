@@ -4,7 +4,7 @@ import dataclasses
 
 from pulumi import dynamic
 
-from ..node import protocol
+from ..node import migration, protocol
 from ..ssh import host_keys, ssh_config
 from .base import Props, Provider, credentials, plainly, serial
 
@@ -17,7 +17,9 @@ class IdentityProvider(Provider):
 
     def diff(self, _id: str, olds: Props, news: Props) -> dynamic.DiffResult:
         """Also notices an edited ssh_config or known_hosts, without connecting."""
-        if any(olds.get(key) != news.get(key) for key in INPUTS):
+        if any(olds.get(key) != news.get(key) for key in INPUTS) or olds != migration.of_state(
+            olds
+        ):
             return dynamic.DiffResult(changes=True)
         before = protocol.decode(ssh_config.Login, olds["login"])
         is_from_known_hosts = not (news["hostKey"] or news["lease"])
@@ -28,6 +30,7 @@ class IdentityProvider(Provider):
             )
 
     def update(self, _id: str, olds: Props, news: Props) -> dynamic.UpdateResult:
+        olds = migration.of_state(olds)
         same_lease = olds["lease"] == news["lease"]
         before = protocol.decode(ssh_config.Login, olds["login"]) if same_lease else None
         return dynamic.UpdateResult(_identify(news, before))

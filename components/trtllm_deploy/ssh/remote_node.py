@@ -79,6 +79,11 @@ def call(session: Session, verb: str, request: object = None, seconds: float = 6
         raise Failure(f"{paths.NODE} is gone from {session.login.name}. Run `pulumi up --refresh`.")
     if done.stderr.startswith(f"usage: {paths.NODE} "):
         raise Failure(f"{session.login.name} has an older trtllm-deploy. Run `pulumi up` first.")
+    if done.returncode and done.stderr.startswith(("sudo:", "sudo-rs:")):
+        raise Failure(
+            f"{session.login.host.user} has no sudo rule on {session.login.name}. Add that user to "
+            f"its `hosts[].logins`, and run `pulumi up` as that user. {done.stderr.strip()}"
+        )
     if done.returncode:
         raise Failure(done.stderr.strip())
     return result(done.stdout)

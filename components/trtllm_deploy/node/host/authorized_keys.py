@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from . import ledger, system
+from . import ledger, sudoers, system
 
 
 def path() -> Path:
@@ -27,3 +27,5 @@ def replace(mark: str, lines: list[str]) -> None:
             system.write(file, after, mode, (user.pw_uid, user.pw_gid))
         elif before:
             file.unlink()
+        if lines:
+            sudoers.follow_keys()

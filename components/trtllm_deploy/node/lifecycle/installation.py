@@ -17,12 +17,12 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from .. import protocol
+from .. import migration, protocol
 from ..diagnosis.messages import guarded
-from ..host import ledger, system
+from ..host import ledger, sudoers, system
 from ..protocol import paths
 from ..protocol.errors import Failure
-from . import logins, removal
+from . import docker_group, removal
 
 NO_RESTARTS = """\
 # Written by trtllm-deploy. After a library upgrade, needrestart would restart the model, and end
@@ -85,17 +85,25 @@ def install(request: protocol.Install, code: bytes, user: str) -> None:
     first = not paths.LEDGER.exists() and not paths.NODE.exists()
     try:
         warnings = _claim(request, user)
+        migration.of_host()
+        removal.stop_former_holder()
         # A running zipapp crashes if its file changes, so each version has its own.
         program = paths.PROGRAM / f"node-{hashlib.sha256(code).hexdigest()[:12]}.pyz"
         if not _is_intact(program):
             system.write(program, _with_bytecode(code), 0o755)
         system.link(paths.NODE, program.name)
-        logins.allow_sudo(user)
+        for each in sudoers.allow(user, request.logins):
+            warnings.append(
+                f"{each} has lost the sudo rule on {request.host}. A teammate who is listed in "
+                "`hosts[].logins` keeps the one that their next `up` gives them."
+            )
     except Exception:
         if first and (not (found := ledger.peek()) or request.claim.holds(found)):
             removal.remove_own_files()  # `destroy` cannot, without `node` and its sudo rule
         raise
-    logins.set_docker_group(user, wanted=request.docker_group)
+    docker_group.keep_only([user, *request.logins] if request.docker_group else [])
+    if request.docker_group:
+        docker_group.add(user)
     if paths.NEEDRESTART.parent.is_dir():
         ledger.write("host", paths.NEEDRESTART, NO_RESTARTS)
     _prune()
@@ -136,8 +144,7 @@ def _claim(request: protocol.Install, user: str) -> list[str]:
             if request.take_over != record.stack:
                 raise Failure(claim.refusal(record))
             warnings.append(f"Took {request.host} over from the stack {record.stack}.")
-            if parts := ", ".join(sorted(record.owners.keys() - {"host"})):
-                warnings[-1] += f" It has: {parts}. Any that this stack lacks stay until `destroy`."
+            record.owners = dict.fromkeys(record.owners, protocol.NO_OWNER)
         record.stack, record.former = claim.label, claim.former
         record.owners["host"] = request.host
         try:
@@ -157,7 +164,7 @@ def _prune() -> None:
             if argv[1:2] == ["-IS"] and Path(argv[2]).parent == paths.PROGRAM:
                 opened = {each.resolve() for each in (process / "fd").iterdir()}
                 if not any(each.suffix == ".pyz" for each in opened):
-                    return  # 0.1.0's supervisor keeps none open, and may need any of them
+                    return  # there is no telling which one it runs
                 needed |= opened
     for program in paths.PROGRAM.glob("node-*.pyz"):
         if program.resolve() not in needed:

@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..artifacts import cache
+from ..artifacts import cache, images
 from ..cluster import group, network
 from ..host import authorized_keys, docker, jobs, ledger, system, systemd
 from ..protocol import Entry, Slot
 from ..protocol.errors import Failure
 from ..serving import releases
-from . import logins
+from . import docker_group
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ def _remove_image(entry: Entry) -> None:
     """It stays if the user has replaced it, or if Docker refuses because a container has it."""
     with contextlib.suppress(Failure):
         if entry.detail in ([], [docker.fingerprint(entry.name)]):
-            system.attempt("docker", "rmi", entry.name, seconds=600)
+            images.remove(entry.name)
 
 
 def _check_keys(entry: Entry) -> Iterator[str]:
@@ -77,7 +77,7 @@ def _check_netplan(_: Entry) -> Iterator[str]:
 
 
 def _check_docker_group(entry: Entry) -> Iterator[str]:
-    if not logins.in_docker_group(entry.name):
+    if not docker_group.has(entry.name):
         yield f"{entry.name} left the docker group"
 
 
@@ -91,7 +91,7 @@ def _check_file(entry: Entry) -> Iterator[str]:
 KINDS = {
     "job": Kind(lambda e: jobs.stop(e.name)),
     "authorized": Kind(lambda _: group.authorize([]), _check_keys),
-    # Its name is the key's forced command.
+    # Its name is a text that only its line in authorized_keys has.
     "tunnel-login": Kind(lambda e: authorized_keys.replace(e.name, []), _check_tunnel_login),
     "service": Kind(lambda e: systemd.remove_service(e.name), _check_service),
     "unit": Kind(lambda e: systemd.uninstall(e.name), _check_unit),
@@ -99,9 +99,7 @@ KINDS = {
     "leftover": Kind(lambda e: docker.remove(e.name)),  # a container that is finishing its streams
     "network": Kind(lambda e: system.attempt("docker", "network", "rm", e.name)),
     "netplan": Kind(lambda _: network.configure({}), _check_netplan),
-    "docker-group": Kind(
-        lambda e: logins.set_docker_group(e.name, wanted=False), _check_docker_group
-    ),
+    "docker-group": Kind(lambda e: docker_group.remove(e.name), _check_docker_group),
     "file": Kind(_delete, _check_file),
     "tree": Kind(_delete),
     "weights": Kind(lambda e: cache.purge(Path(e.name), e.detail), download=True),

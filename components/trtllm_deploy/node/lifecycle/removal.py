@@ -7,18 +7,15 @@ from pathlib import Path
 
 from .. import protocol
 from ..diagnosis import engine_log as engine_log  # now, as it is about to be deleted
-from ..host import docker, jobs, ledger, system
+from ..host import docker, jobs, ledger, sudoers, system
 from ..protocol import Entry, Slot, paths
 from ..protocol.errors import Absent
 from ..serving import sharing
 from .kinds import KINDS
 
 HEADER = "# Written by trtllm-deploy"
-# The job and the files that 0.1.0 made for these parts without listing them in the ledger.
-UNLISTED = {
-    "group": ("join", paths.PEERS, paths.MPI_LOGIN, paths.HOST_LOGIN),
-    "gateway": ("gateway", paths.GATEWAY_DATA),
-}
+# What goes with a group, though the ledger does not list it. A slot names its own.
+GROUP_FILES = (paths.PEERS, paths.MPI_LOGIN, paths.HOST_LOGIN)
 
 
 def cleanup(request: protocol.Cleanup) -> None:
@@ -30,12 +27,31 @@ def cleanup(request: protocol.Cleanup) -> None:
         _remove_all(purge=request.purge)
         return
     slot = Slot.of_part(part)
-    job, *trees = (slot.job("activate"), *slot.files) if slot else UNLISTED.get(part, [""])
-    unlisted = [Entry(part, "tree", str(each)) for each in trees]
-    _remove([*_entries(part), Entry(part, "job", str(job))], ["job"])
+    _remove(_entries(part), ["job"])
     if slot:
+        jobs.stop(slot.job("activate"))
         sharing.retire(slot)
+    trees = slot.files if slot else GROUP_FILES if part == "group" else ()
+    unlisted = [Entry(part, "tree", str(each)) for each in trees]
     _remove([*_entries(part), *unlisted], KINDS)  # read again: a job may have added to them
+    _disown(part)
+    sudoers.follow_keys()
+
+
+def stop_former_holder() -> None:
+    """After a take-over, stops what the former holder ran, and shuts its other hosts out.
+
+    Data stays, such as the gateway's CA, and so do the fabric's addresses. Its models are left for
+    `assign`, which keeps those that this stack has too.
+    """
+    for part, owner in ledger.read().owners.items():
+        if owner == protocol.NO_OWNER and not Slot.of_part(part):
+            kinds = ["authorized"] if part == "group" else [k for k in KINDS if k != "tree"]
+            _remove(_entries(part), kinds)
+            _disown(part)
+
+
+def _disown(part: str) -> None:
     with ledger.edit() as record:
         record.owners.pop(part, None)
 

@@ -14,6 +14,7 @@ from .errors import Failure
 LEDGER_FORMAT = 1
 TAKE_OVER = "TRTLLM_DEPLOY_TAKE_OVER"
 UNKNOWN_HOLDER = "unknown"  # of a host whose ledger is lost
+NO_OWNER = ""  # of a part that came with a take-over
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError)  # what a damaged file raises
 
 
@@ -48,7 +49,6 @@ class Ledger:
 
     @property
     def holder_id(self) -> str:
-        """Empty if 0.1.0 made the claim."""
         return self.stack.partition("@")[2]
 
     def find(self, kind: str, name: str | Path) -> Entry | None:
@@ -68,8 +68,8 @@ class Claim:
     Attributes:
         stack: `project/stack`. Only for people to read: stacks get renamed, and two backends can
             each have a stack of the same name.
-        id: Random, made once and kept in state. It is empty in state that 0.1.0 wrote.
-        former: If this state was first deployed with 0.1.0, the name that it then had on the host.
+        id: Random, made once and kept in state.
+        former: The label of the claim that this one succeeds, if any.
     """
 
     stack: str
@@ -78,13 +78,13 @@ class Claim:
 
     @property
     def label(self) -> str:
-        """What the ledger stores. With an id, 0.1.0 sees another stack's name and keeps off."""
+        """What the ledger stores."""
         return f"{self.stack}@{self.id}" if self.id else self.stack
 
     def holds(self, ledger: Ledger) -> bool:
         if ledger.holder_id:
             return ledger.holder_id == self.id
-        return ledger.stack == (self.former if self.id else self.stack)
+        return ledger.stack in (self.label, self.former)
 
     def rival(self, ledger: Ledger) -> str:
         name = ledger.stack.partition("@")[0]
