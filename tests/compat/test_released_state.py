@@ -1,12 +1,15 @@
 """State that a released version wrote. docs/testing.md says how to add one."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
-from pulumi.runtime.rpc import UNKNOWN
+
+from lab import released
 
 RELEASED = sorted(Path(__file__).with_name("released").glob("*/*.json"))
+OLD_TUNNELS = {"api-key-cleanup", "api-tunnel-cleanup-spark-b"}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -15,25 +18,18 @@ def controller(lab):
 
 
 @pytest.mark.parametrize("file", RELEASED, ids=lambda file: f"{file.parent.name}/{file.stem}")
-def test_it_previews_with_nothing_replaced_and_the_model_left_alone(lab, file):
+def test_it_previews_with_nothing_replaced_or_removed_and_says_what_restarts(lab, file):
     state = json.loads(file.read_text())["deployment"]
-    stack_file = lab.project / f"Pulumi.{file.stem}.yaml"
     salt = state["secrets_providers"]["state"]["salt"]
-    stack_file.write_text(f"{stack_file.read_text()}\nencryptionsalt: {salt}\n")
+    (lab.project / f"Pulumi.{file.stem}.yaml").write_text(f"encryptionsalt: {salt}\n")
     stack = lab.stack(file.stem)
+    released.configure(stack, file.parent.name)
     stack.pulumi("stack", "import", "--file", str(file))
 
     preview = stack.preview(offline=True)
+    stack.pulumi("stack", "rm", "--force", "--yes")
 
-    assert len(preview.steps) >= len(
-        [r for r in state["resources"] if "providers" not in r["type"]]
-    )
-    assert {name: op for name, op in preview.changes.items() if op != "update"} == {
-        "trtllm-claim": "create"
-    }
-    steps = (event.get("resourcePreEvent", {}).get("metadata") for event in preview.events)
-    (activate,) = (step for step in steps if step and step["urn"].endswith("::model-activate"))
-    old, new = activate["old"]["inputs"], activate["new"]["inputs"]
-    assert new["stdin"] == old["stdin"]
-    # A pair's container id is unknown until its fabric has been surveyed again.
-    assert new["create"] == (UNKNOWN if "group-wiring" in preview.changes else old["create"])
+    assert "replace" not in preview.changes.values()
+    removed = {name for name, op in preview.changes.items() if op == "delete"}
+    assert {name for name in removed if "cleanup" in name} <= OLD_TUNNELS
+    assert re.search("restarts, and is down|rolls, with no downtime", preview.output)

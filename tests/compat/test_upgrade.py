@@ -1,75 +1,93 @@
-"""Stacks that release 0.1.0 deployed, taken over by today's code."""
+"""Stacks that a released version deployed, taken over by today's code."""
 
 import ssl
+import time
 
 import httpx
+import pytest
 
 from lab import deployed, released
-from lab.observe import chat, recovers
+from lab.monitoring import query
+from lab.observe import CACHE, chat
+from lab.system import wait_until
+from lab.team import HELLO, KEY
 
-KEY = "first-key-0123456789"
-
-
-def identities(host):
-    """What changes when the model restarts: the engine's starts and its container's id."""
-    ours = "docker ps -q --filter name=trtllm-multinode --filter name=trtllm-openai"
-    return len(host.starts()), host.ssh(ours).stdout
+EARLY, LATE = released.COMMITS
+WEIGHTS = f"find {CACHE}/hub -path '*/blobs/*' -type f -printf '%i %p\\n' | sort"
 
 
-def main_pid(host, unit):
-    return host.ssh(f"systemctl show -P MainPID {unit}").stdout
-
-
-def upgrade(old):
-    """Runs the first `up` with today's code, and checks that it leaves the model alone."""
-    node = old.head.path("/usr/local/lib/trtllm-deploy/node")
-    installed, running = node.readlink(), [identities(host) for host in old.hosts]
-    old.stack.up()
-    assert node.readlink() != installed
-    assert old.stack.up("--refresh").changes == {}
-    assert [identities(host) for host in old.hosts] == running
-    assert chat(old.head, old.port)
-
-
-def test_a_pair_keeps_serving_and_its_old_supervisor_still_recovers(lab):
-    pair = deployed.begin(lab, "spark")
-    head, worker = pair.hosts
-    with released.code(pair.stack, "0.1.0") as old:
-        old.up()
-    supervisor = main_pid(head, "trtllm-multinode")
-
-    upgrade(pair)
-    recovers(head, lambda: worker.fault("kill-rank"))
-    assert main_pid(head, "trtllm-multinode") == supervisor
-
-    pair.stack.destroy()
-    assert [pair.left_behind(host) for host in pair.hosts] == [set(), set()]
-
-
-def test_an_h100_behind_tls_keeps_serving_with_the_same_authority(lab):
-    h100 = deployed.begin(lab, "h100")
-    with released.code(h100.stack, "0.1.0") as old:
-        old.secret("apiKey", KEY)
-        old.configure(expose="lan", gateway={"tls": True})
-        old.up()
-        outputs = old.outputs()
-
-    assert "drifted" not in h100.stack.refresh().output  # asks 0.1.0's `node`
-    upgrade(h100)
-    assert outputs.items() <= h100.stack.outputs().items()
+def answers(lab, outputs, model, key=KEY):
+    """The gateway's status, for a client that trusts only the CA in `outputs`."""
     trusted = ssl.create_default_context(cadata=outputs["caCertificate"])
-    with lab.network(), httpx.Client(verify=trusted, trust_env=False) as client:
-        url = f"{outputs['endpoint']}/models"
-        assert client.get(url, headers={"Authorization": f"Bearer {KEY}"}).status_code == 200
-        assert client.get(url).status_code == 401
-
-    h100.stack.destroy()
-    assert h100.left_behind(h100.head) == set()
+    request = {"model": model, "messages": HELLO, "max_tokens": 4}
+    with lab.network(), httpx.Client(verify=trusted, trust_env=False, timeout=60) as client:
+        url, headers = f"{outputs['endpoint']}/chat/completions", {"Authorization": f"Bearer {key}"}
+        return client.post(url, json=request, headers=headers).status_code
 
 
-def test_destroy_needs_no_up_first(lab):
-    spark = deployed.begin(lab, "gpt-oss")
-    with released.code(spark.stack, "0.1.0") as old:
-        old.up()
-    spark.stack.destroy()
-    assert spark.left_behind(spark.head) == set()
+def upgrade(lab, old, *models):
+    """`refresh`, then `up`. Each replica restarts once, and clients need to change nothing."""
+    stack, outputs = old.stack, old.stack.outputs()
+    starts = [len(host.starts()) for host in old.hosts]
+    weights = [host.ssh(WEIGHTS).stdout for host in old.hosts]
+    downloaded = lab.internet.uplink_bytes()
+    assert "drifted" not in stack.refresh().output
+
+    up = stack.up()
+
+    assert "Nothing was removed" not in up.output
+    assert [len(host.starts()) for host in old.hosts] == [2 * each for each in starts]
+    assert all(weights) and [host.ssh(WEIGHTS).stdout for host in old.hosts] == weights
+    for name in ("endpoint", "caCertificate", "model"):
+        assert stack.outputs()[name] == outputs[name]
+    assert [answers(lab, outputs, each) for each in models] == [200] * len(models)
+    assert answers(lab, outputs, models[0], key="not-a-key-of-the-stack") == 401
+    assert stack.up("--refresh").own_changes == {}
+    return lab.internet.uplink_bytes() - downloaded
+
+
+def destroys_both_formats(old, version):
+    """Ends with a `destroy` that is the first thing that today's code does to a stack."""
+    old.stack.destroy()
+    assert [old.left_behind(host) for host in old.hosts] == [set()] * len(old.hosts)
+    with released.code(old.stack, version) as theirs:
+        theirs.up()
+    old.stack.destroy()
+    assert [old.left_behind(host) for host in old.hosts] == [set()] * len(old.hosts)
+
+
+@pytest.fixture
+def deploy(lab):
+    def with_release(version, name, key=None, **settings):
+        old = deployed.begin(lab, name)
+        released.configure(old.stack, version)
+        old.stack.configure(**settings)
+        if key:
+            old.stack.secret("apiKey", key)
+        with released.code(old.stack, version) as theirs:
+            theirs.up()
+        return old
+
+    return with_release
+
+
+def test_a_pair_behind_caddy(lab, deploy):
+    pair = deploy(EARLY, "spark", KEY, expose="lan", gateway={"tls": True})
+    upgrade(lab, pair, "any")
+    assert chat(pair.head, pair.port)
+    holding_the_key = f"grep -rlsF -D skip {KEY} /etc /var/lib/trtllm-deploy"
+    assert pair.head.ssh(holding_the_key, check=False).stdout == ""
+    destroys_both_formats(pair, EARLY)
+
+
+def test_a_team_with_a_gateway_and_monitoring(lab, deploy):
+    team = deploy(LATE, "team")
+    head, peer = team.hosts
+    wait_until(lambda: query(head, "up"), "Prometheus's first sample")
+    before = time.time()
+    assert upgrade(lab, team, "chat", "small") < 1_000_000
+    assert query(head, f"up @ {before}")
+    wait_until(lambda: query(head, "count(up == 1) == count(up)"), "every target to be up", 60)
+    keys = peer.ssh("cat /home/$LOGIN/.ssh/authorized_keys").stdout
+    assert "metrics-only" not in keys and "gateway-report" not in keys
+    destroys_both_formats(team, LATE)

@@ -1,6 +1,6 @@
 """Earlier releases: their code, from git's history, and a record of their stacks' state.
 
-To record the state of this checkout's stacks: python -m lab.released VERSION
+To record the state of a release's stacks: python -m lab.released VERSION
 """
 
 import contextlib
@@ -13,37 +13,54 @@ from pathlib import Path
 from .borrow import borrowed
 from .stack import Stack
 from .system import CHECKOUT, cached, run, write
+from .team import KEY
 
-COMMITS = {"0.1.0": "ec4f64295dffb538916e2b215beb5dbc945c451c"}
+COMMITS = {
+    "0.1.0": "ec4f64295dffb538916e2b215beb5dbc945c451c",
+    "0.1.0-late": "43386a21274d1ae1fb29a7e2870be178333afb48",
+}
 RECORDS = CHECKOUT / "tests/compat/released"
 OF_THIS_MACHINE = ("sourcePosition", "stackTrace")
+WITH_EVERYTHING = {"gateway": {"tls": True}, "monitoring": True}
 
 
-@contextlib.contextmanager
-def code(stack: Stack, version: str) -> Iterator[Stack]:
-    """The stack as a release's user has it. Its stack file stays that release's afterwards."""
-
+def source(version: str) -> Path:
     def export(folder: Path) -> None:
         archive = folder / "source.tar"
         git = ("git", "-c", f"safe.directory={CHECKOUT}", "-C", CHECKOUT)
         run(*git, "archive", "--output", archive, COMMITS[version])
         run("tar", "-xf", archive, "-C", folder)
 
-    source, program = cached("release", [COMMITS[version]], export), stack.project / "__main__.py"
-    old = Stack(stack.name, stack.user, source)
-    stack.configure(**dict.fromkeys(stack.settings()) | old.settings())
+    return cached("release", [COMMITS[version]], export)
+
+
+def configure(stack: Stack, version: str) -> None:
+    """Gives a stack the release's stack file. `team` also gets a key, TLS and monitoring."""
+    (file,) = source(version).glob(f"**/{stack.file.name}")
+    theirs = Stack(stack.name, stack.user, file.parent).settings()
+    stack.configure(**dict.fromkeys(stack.settings()) | theirs)
+    if stack.name == "team":
+        stack.configure(**WITH_EVERYTHING)
+        stack.secret("apiKey-ci", KEY)
+
+
+@contextlib.contextmanager
+def code(stack: Stack, version: str) -> Iterator[Stack]:
+    """The stack as a user of the release runs it."""
+    program = stack.project / "__main__.py"
     program.unlink()
-    program.symlink_to(source / program.name)
-    yield dataclasses.replace(stack, env={"PYTHONPATH": str(source / "components")})
+    program.symlink_to(source(version) / program.name)
+    yield dataclasses.replace(stack, env={"PYTHONPATH": str(source(version) / "components")})
     program.unlink()
     program.symlink_to(CHECKOUT / program.name)
 
 
-def record(version: str) -> None:
+def record(version: str, *names: str) -> None:
     with borrowed("released") as lab:
-        for name in ("spark", "h100", "gpt-oss"):
-            stack = lab.up(name)
-            stack.up()
+        for name in names or ("spark", "h100", "gpt-oss", "team"):
+            configure(stack := lab.up(name), version)
+            with code(stack, version) as old:
+                old.up()
             state = stack.export()
             for resource in state["deployment"]["resources"]:
                 for key in OF_THIS_MACHINE:

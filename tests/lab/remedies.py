@@ -28,13 +28,20 @@ def _texts(node):
 
 
 @functools.cache
-def _messages():
-    return [text for file in PACKAGE.rglob("*.py") for text in _texts(ast.parse(file.read_text()))]
+def _sources():
+    files = PACKAGE.rglob("*.py")
+    return {str(file.relative_to(PACKAGE)): ast.parse(file.read_text()) for file in files}
+
+
+@functools.cache
+def messages():
+    """Each string of the source, with its file."""
+    return [(file, text) for file, tree in _sources().items() for text in _texts(tree)]
 
 
 def find(pattern):
     """Each distinct match in a string of the source, as `re.findall` gives it."""
-    found = sorted({each for text in _messages() for each in re.findall(pattern, text)})
+    found = sorted({each for _, text in messages() for each in re.findall(pattern, text)})
     assert found, f"No message matches {pattern} any more."
     return found
 
@@ -43,3 +50,12 @@ def commands(start):
     """Commands in backticks, or from the start of a line of their own to its end."""
     quoted, alone = rf"`({start}\b[^`]*)`", rf"(?m:^ +({start}\b[^`\n]*)$)"
     return sorted({"".join(each) for each in find(f"{quoted}|{alone}")})
+
+
+def calls(pattern, *folders):
+    """Each call of a function whose dotted name matches: its place, and its arguments' text."""
+    for file, tree in _sources().items():
+        if file.startswith(folders or ""):
+            for node in ast.walk(tree):
+                if isinstance(node, ast.Call) and re.fullmatch(pattern, ast.unparse(node.func)):
+                    yield file, node.lineno, ", ".join(map(ast.unparse, node.args))

@@ -16,8 +16,9 @@ from lab.previews import without_secrets
 from lab.remedies import VARIABLE
 from lab.system import CHECKOUT
 from trtllm_deploy.cli import arguments
+from trtllm_deploy.node.protocol.errors import pasteable
 from trtllm_deploy.settings import Settings, SettingsError, load
-from trtllm_deploy.settings.models import PER_MODEL
+from trtllm_deploy.settings.models import OWN_KEYS
 
 STACKS = sorted([*CHECKOUT.glob("Pulumi.*.yaml"), *CHECKOUT.glob("examples/Pulumi.*.yaml")])
 KEYS = "|".join(field.alias for field in Settings.model_fields.values())
@@ -66,7 +67,7 @@ def assert_can_be_set(path, values=ANY_VALUE, *, pasted=False):
         if path.startswith("speculative") and "pipelineParallel" in stack.read_text():
             continue  # it can have no draft, and so never gets a remedy about one
         own = path.replace("[]", "[0]")
-        if "trtllm:models:" in stack.read_text() and own.split(".")[0] in PER_MODEL and not pasted:
+        if "trtllm:models:" in stack.read_text() and own.split(".")[0] in OWN_KEYS and not pasted:
             own = f"models[0].{own}"
         assert not all(refusal(stack, own, each) for each in values), refusal(stack, own, values[0])
 
@@ -103,8 +104,9 @@ def test_a_config_command_leaves_the_stack_valid(command):
 @pytest.mark.parametrize("command", remedies.commands("trtllm-deploy"))
 def test_our_own_command_parses(command):
     def parses(value):
+        printed = pasteable(f"`{command.replace(VARIABLE, value)}`", "team").strip("`")
         try:
-            arguments.parser().parse_args(shlex.split(command.replace(VARIABLE, value))[1:])
+            arguments.parser().parse_args(shlex.split(printed)[1:])
         except SystemExit as stop:
             return not stop.code
         return True
