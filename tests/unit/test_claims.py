@@ -36,7 +36,6 @@ def test_a_takeover_stops_the_former_holders_services_and_keeps_its_data(host, s
     ledger.write("gateway", host.path("/var/lib/ca/keys"), "their keys")
     ledger.note("gateway", "container", "proxy")
     host.run("docker", "run", "--name", "proxy", "--detach", host.serving().image, "sleep", "inf")
-    host.module("host.link_key").link_keygen({"owner": "h100"})
     host.module("serving.links.far_end").link_admit(protocol.Admit("first", "ssh-ed25519 AAAA"))
     assert "AAAA" in host.read("/home/ada/.ssh/authorized_keys")
 

@@ -58,8 +58,8 @@ def _check_unit(entry: Entry) -> Iterator[str]:
 
 
 def _check_model(slot: Slot) -> Iterator[str]:
-    if (phase := releases.status(slot).phase) != "serving":
-        yield f"{slot.name or 'the model'} is not serving ({phase})"
+    if not (status := releases.status(slot)).is_healthy:
+        yield f"{slot.name or 'the model'} is not serving ({status.phase})"
     identity = system.read(slot.current)
     options = releases.options_file(slot, identity)
     if releases.load(slot, identity).server.options != system.read(options):
