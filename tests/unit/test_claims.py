@@ -35,7 +35,8 @@ def test_a_takeover_stops_the_former_holders_services_and_keeps_its_data(host, s
     host.write("/var/lib/ca/root.crt", "trusted")
     ledger.write("gateway", host.path("/var/lib/ca/keys"), "their keys")
     ledger.note("gateway", "container", "proxy")
-    host.run("docker", "run", "--name", "proxy", "--detach", host.serving().image, "sleep", "inf")
+    start = host.module("host.docker").run_command("proxy", "--detach")
+    host.run(*start, host.serving().image, "sleep", "infinity")
     host.module("serving.links.far_end").link_admit(protocol.Admit("first", "ssh-ed25519 AAAA"))
     assert "AAAA" in host.read("/home/ada/.ssh/authorized_keys")
 

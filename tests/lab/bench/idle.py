@@ -15,11 +15,11 @@ from .measure import Reading
 ENGINE_PORT = 9000
 # The login shell of a host that only repeats what a real one answered. It has no ledger.
 REPLAY = """#!/bin/sh
+case "$2" in echo*) exec sh -c "$2" ;; esac
 cat >/dev/null
 case "$2" in
   *uname*) echo 'replay True' ;;
   python3*) echo '{"warnings": []}' ;;
-  */node\\ watch*) ;;
   */node\\ *) set -- $2; cat "/var/lib/replay/$2" ;;
 esac
 """
