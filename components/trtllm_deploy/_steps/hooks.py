@@ -127,7 +127,8 @@ class Relay:
 
         def show(job: str, line: str) -> None:
             log = functools.partial(console.info, line, self._rows[route.user, job], ephemeral=True)
-            loop.call_soon_threadsafe(log, context=context)
+            with contextlib.suppress(RuntimeError):  # the program is ending
+                loop.call_soon_threadsafe(log, context=context)
 
         session = openssh.Session(login, Credentials(**credentials)).share()
         runner = Runner(self._opened.enter_context(session), claim, show)
