@@ -3,9 +3,10 @@
 import contextlib
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import pulumi
+from pulumi import dynamic
 from pulumi_command import remote
 
 from ..node import protocol
@@ -13,7 +14,7 @@ from ..node.protocol.errors import Failure
 from ..providers.cleanup import CleanupProvider
 from ..ssh import remote_node
 from . import console, hooks, stack_claim
-from . import host as hosts
+from .host import Host
 from .provided import Provided
 
 if TYPE_CHECKING:
@@ -21,14 +22,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Resources = pulumi.Input[Sequence[pulumi.Input[pulumi.Resource]]]
-
-
-class Host(Protocol):
-    pass
-
-
-def _host(given: Any) -> hosts.Host:
-    return cast(hosts.Host, getattr(given, "host", given))
 
 
 @contextlib.contextmanager
@@ -84,8 +77,6 @@ class Step(remote.Command):
         fields: Mapping[str, pulumi.Input[str]] | None = None,
         in_preview: pulumi.ResourceHookBinding | None = None,
     ) -> None:
-        host = _host(host)
-
         def command_line(options: Mapping[str, str]) -> str:
             flags = [each for key, value in options.items() for each in (f"--{key}", value)]
             return shlex.join(remote_node.command(verb, *flags))
@@ -131,7 +122,6 @@ class Cleanup(Provided):
         waits_for: Resources = (),
         hooks: pulumi.ResourceHookBinding | None = None,
     ) -> None:
-        host = _host(host)
         props = {"claim": stack_claim.of_part(part, owner), "intent": intent, "serial": None}
         options = pulumi.ResourceOptions(
             parent=parent,
@@ -140,3 +130,15 @@ class Cleanup(Provided):
             hooks=hooks,
         )
         super().__init__(CleanupProvider, name, host.access | props, options)
+
+
+class Dynamic(dynamic.Resource, module="trtllm", name="Dynamic"):
+    def __init__(
+        self,
+        provider: dynamic.ResourceProvider,
+        name: str,
+        host: Host,
+        props: dict[str, Any],
+        opts: pulumi.ResourceOptions,
+    ) -> None:
+        super().__init__(provider, name, host.access | props, opts)
