@@ -146,9 +146,24 @@ def test_an_encrypted_key_works_through_a_jump_from_an_agent_that_has_many(lab, 
         assert logs_in_without_a_restart(dataclasses.replace(stack, env=agent), host)
 
 
+def test_a_certificate_logs_in_to_a_local_name_through_a_proxy_command_and_two_jumps(lab, guarded):
+    (stack, host), key, authority = guarded, keygen(lab, "work"), keygen(lab, "authority")
+    run("ssh-keygen", "-qs", authority, "-I", "me", "-n", "Ubuntu", f"{key}.pub")
+    issued = key.with_name("work-cert.pub").rename(key.with_name("issued.pub"))
+    trusted = f"cert-authority {authority.with_suffix('.pub').read_text()}"
+    for each in lab.hosts:
+        each.authorize(trusted)
+    certified = {"IdentityFile": key, "CertificateFile": issued, "IdentitiesOnly": "yes"}
+    lab.user.alias(lab["gate"], **certified)
+    lab.user.alias(lab["gate"], "inner", ProxyJump="gate", HostName="localhost", **certified)
+    lab.user.trust(lab["gate"])
+    through = f"ssh -o StrictHostKeyChecking=accept-new -W {host.address}:%p inner"
+    lab.user.alias(host, HostName="h100.local", Port=2222, ProxyCommand=through, **certified)
+    assert logs_in_without_a_restart(stack, host)
+
+
 def test_a_silent_host_behind_a_jump_does_not_hold_destroy_up(guarded):
     stack, host = guarded
-    run("ssh-keygen", "-p", "-P", PASSPHRASE, "-N", "", "-f", stack.user.home / "ci")
     host.fault("silent")
     started = time.monotonic()
     destroy = stack.destroy(check=False)

@@ -75,7 +75,23 @@ def test_reverting_a_setting_undoes_a_switch_that_a_killed_up_did_not_record(h10
     ]
 
 
-def test_after_kill_9_the_agent_ends_and_the_next_run_says_what_to_type(h100):
+def test_a_host_that_freezes_in_a_step_ends_the_run_and_the_next_up_carries_on(h100):
+    stack, host = h100.stack, h100.head
+    starts = len(host.starts()) + 1
+    host.fault("slow-load", 4)
+    stack.configure(env={"CHANGED": "frozen"})
+    with stack.start_up() as up:
+        wait_until(lambda: len(host.starts()) == starts, "the switch")
+        host.fault("silent")
+        output = up.communicate(timeout=120)[0]  # the promised deadline, not a measure of speed
+    assert up.returncode and "h100 cannot be reached" in output
+    assert "`pulumi up --stack h100` continues" in output
+    host.clear()
+    stack.up()
+    assert (len(host.starts()), supervisor(host)["phase"]) == (starts, "serving")
+
+
+def test_after_kill_9_ssh_ends_and_the_next_run_says_what_to_type(h100):
     def ours():
         pids = (cgroups.path("controller") / "cgroup.procs").read_text().split()
         names = (Path(f"/proc/{pid}/comm") for pid in pids)
@@ -90,7 +106,7 @@ def test_after_kill_9_the_agent_ends_and_the_next_run_says_what_to_type(h100):
         wait_until(lambda: len(host.starts()) == starts, "the switch")
         assert ours()
         os.kill(up.pid, signal.SIGKILL)
-    wait_until(lambda: not ours(), "the program, its providers and the agents to end", 20)
+    wait_until(lambda: not ours(), "the program, its providers and their connections to end", 20)
 
     assert "pulumi cancel" in stack.up(check=False).output
     advice = stack.preview().output

@@ -2,8 +2,9 @@
 
 import dataclasses
 
-from lab.observe import chat
+from lab.observe import chat, containers
 from lab.system import STATE
+from lab.team import KEY
 
 
 def test_a_second_stack_is_refused_and_its_destroy_is_harmless(lab, h100):
@@ -17,6 +18,10 @@ def test_a_second_stack_is_refused_and_its_destroy_is_harmless(lab, h100):
 
 def test_a_stack_of_the_same_name_is_refused_until_it_takes_the_host_over(h100):
     first, host = h100.stack, h100.head
+    with first.trying(expose="lan"):
+        first.secret("apiKey", KEY)
+        first.up()
+    assert "trtllm-gateway" in containers(host)
     (STATE / "other-backend").mkdir()
     twin = dataclasses.replace(first, env={"PULUMI_BACKEND_URL": f"file://{STATE}/other-backend"})
     twin.user.run("pulumi", "stack", "init", "h100", env=twin.env)
@@ -24,6 +29,8 @@ def test_a_stack_of_the_same_name_is_refused_until_it_takes_the_host_over(h100):
     assert "this stack's name, but another state" in twin.up(check=False).errors[0]
     assert "Nothing was removed" in twin.destroy().output
     assert "Took h100 over" in twin.paste(twin.up(check=False).errors[0], "TAKE_OVER").output
+    assert containers(host) == ["trtllm-openai"]
+    assert "gateway" not in host.ssh("systemctl list-units --no-legend 'trtllm-*'").stdout
 
     first.configure(env={"CHANGED": "1"})
     assert "holds this host" in first.up(check=False).output
