@@ -193,6 +193,8 @@ class Session(contextlib.AbstractContextManager["Session"]):
                 os.link(found, self._control)
                 is_ours = self._control.is_socket() and self._control.lstat().st_uid == os.getuid()
                 if is_ours and key in found.with_name(self._pin.name).read_text():
+                    with socket.socket(socket.AF_UNIX) as probe:
+                        probe.connect(str(self._control))
                     return True
             self._control.unlink(missing_ok=True)
         return False
