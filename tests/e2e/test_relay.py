@@ -38,10 +38,8 @@ route.CONNECT_SECONDS, runner.PATIENCE_SECONDS = 5, 1
 quiet_exit.install()
 parent = pulumi.ComponentResource("test:index:Hosts", "hosts")
 plain = dict.fromkeys(["host_key", "private_key", "key_passphrase", "sudo_password"], "")
-hosts = {
-    name: host.claim(name, parent=parent, ssh=name, docker_group=False, purge=False, lease=None, **plain)
-    for name in "ab"
-}
+plain |= {"docker_group": False, "purge": False, "lease": None}
+hosts = {name: host.claim(name, parent=parent, ssh=name, **plain) for name in "ab"}
 for name, (on, script) in json.loads(pathlib.Path("steps.json").read_text()).items():
     after = [hosts[on].installed]
     step = Step(name, hosts[on], "do", script, parent=parent, job=name, waits_for=after)
