@@ -44,13 +44,13 @@ def test_a_snapshot_shows_what_is_left_and_a_reboot_keeps_only_the_disk(h100):
 def test_a_transfer_outlives_a_killed_up_and_a_lost_connection(lab, h100):
     stack, host = h100.stack, h100.head
     lab.internet.throttle(5)
-    pull = stack.kill_up(lambda: job(host, "pull"))
+    pull = stack.kill_up(lambda: job(host, "pull-*"))
     stack.refresh("--clear-pending-creates")
     with stack.start_up() as up:
         for line in up.stdout:
             if "Pulling" in line:
                 break
-        assert job(host, "pull") == pull
+        assert job(host, "pull-*") == pull
         host.fault("reset-ssh")
         lab.internet.restore()
         output = up.stdout.read()

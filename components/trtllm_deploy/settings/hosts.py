@@ -78,8 +78,7 @@ class Host(Model):
     )
     host_key: Annotated[str, AfterValidator(_host_key)] | None = Field(
         default=None,
-        description="The public host key. "
-        "Default: from known_hosts, else pinned at first contact.",
+        description="The public host key. Default: from known_hosts, else pinned at first contact.",
     )
     logins: list[LoginName] = Field(
         default=[],
