@@ -73,7 +73,6 @@ PROGRAMS = {
     "gateway-adapter": "serving.gateway.adapter_unit",
     "export-metrics": "monitoring.exporter",
     "observe": "monitoring.sampler",
-    "watch": "host.jobs",
     "work": "main",
     "gate": "main",
     "read-weights": "artifacts.shipping",
