@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 
 import pulumi
 import pydantic
-from pulumi import dynamic
 
 from ._steps import console
 from ._steps.engine_version import require_recent_pulumi
+from ._steps.provided import Provided
 from ._steps.step import combine
 from .providers.base import stack_name
 from .providers.massed_compute import (
@@ -21,20 +21,12 @@ from .settings import MassedCompute
 from .settings.secrets import clean_secret
 
 
-class _Lease(dynamic.Resource, module="trtllm", name="Lease"):
-    pass
-
-
-class _Instance(dynamic.Resource, module="trtllm", name="Instance"):
-    pass
-
-
-class _Boot(dynamic.Resource, module="trtllm", name="Boot"):
+class _Boot(Provided):
     ssh: pulumi.Output[str]
     hourly_price: pulumi.Output[float | None]
 
 
-class _Meter(dynamic.Resource, module="trtllm", name="Meter"):
+class _Meter(Provided):
     launched_at: pulumi.Output[str | None]
 
 
@@ -78,19 +70,17 @@ class RentedVm(pulumi.ComponentResource):
             "max_hourly_price": wanted.max_hourly_price,
         }
         label = {"label": wanted.apply(lambda known: known.name or name)}
-        lease = _Lease(LeaseProvider(), f"{name}-lease", account | order | label, child)
+        lease = Provided(LeaseProvider, f"{name}-lease", account | order | label, child)
         launch = {
             "lease": lease.id,
             "public_keys": combine(_all_public_keys, wanted, public_keys),
             "private_key": _checked_secret("private_key", "sshPrivateKey", private_key),
         }
-        instance = _Instance(
-            InstanceProvider(), f"{name}-instance", account | order | launch, child
-        )
+        instance = Provided(InstanceProvider, f"{name}-instance", account | order | launch, child)
         wait = {"lease": lease.id, "uuid": instance.id, "ssh": None, "hourly_price": None}
-        boot = _Boot(BootProvider(), f"{name}-boot", account | wait, child)
+        boot = _Boot(BootProvider, f"{name}-boot", account | wait, child)
         times = {"uuid": boot.id, "launched_at": None}
-        meter = _Meter(MeterProvider(), f"{name}-meter", account | times, child)
+        meter = _Meter(MeterProvider, f"{name}-meter", account | times, child)
         self.ssh, self.hourly_price = boot.ssh, boot.hourly_price
         self.uuid, self.launched_at = instance.id, meter.launched_at
         self.register_outputs({"ssh": self.ssh, "hourly_price": self.hourly_price})

@@ -53,7 +53,7 @@ def _on_each(deployment: Deployment, remove: dict[str, list[Stored]]) -> list[Js
     def call(host: Json) -> Json:
         request = protocol.Gc([each.key for each in remove.get(host["name"], [])])
         try:
-            with remote_node.connect(host, deployment.credentials) as session:
+            with deployment.session(host["name"]) as session:
                 answer = remote_node.call(session, "gc", request, _SECONDS)
         except Failure as error:
             answer = {"stored": [], "removed": [], "free": {}, "problems": [str(error)]}

@@ -14,7 +14,7 @@ from pulumi import dynamic
 from ..node import protocol
 from ..node.protocol.errors import Failure
 from ..ssh import remote_node
-from .base import Props, Provider, credentials, plainly, serial, warn
+from .base import Props, Provider, plainly, serial, session, warn
 
 
 class WiringProvider(Provider):
@@ -66,8 +66,8 @@ def _wire(props: Props, layout: str | None = None) -> Props:
 
 def _call_each(hosts: dict[str, Props], verb: str, requests: dict[str, Any]) -> dict[str, Any]:
     def call(name: str) -> Any:
-        with remote_node.connect(hosts[name]["login"], credentials(hosts[name])) as session:
-            return remote_node.call(session, verb, requests.get(name))
+        with session(hosts[name]) as opened:
+            return remote_node.call(opened, verb, requests.get(name))
 
     with ThreadPoolExecutor(len(hosts)) as pool:
         return dict(zip(hosts, pool.map(call, hosts), strict=True))
