@@ -66,3 +66,11 @@ def test_recipes_that_a_later_package_adds_change_nothing(declared, monkeypatch)
     assert "gb10" in catalog.catalog()["tinyllama-1.1b"]
     assert [declared(recipe=name) for name in ("ours", "tinyllama-1.1b")] == before
     assert "our/image:1" in before[0]["model-activate"][1]
+
+
+def test_one_model_gets_a_gateway_for_the_agents_apis(declared):
+    plain = declared(preview=True, recipe="qwen3-coder-30b")
+    agents = declared(preview=True, recipe="qwen3-coder-30b", gateway={"agents": True})
+    assert not [name for name in plain if name.startswith("api-")]
+    assert [name for name in agents if name.startswith("api-")]
+    assert agents["model-activate"] == plain["model-activate"]

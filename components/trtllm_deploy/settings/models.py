@@ -156,8 +156,8 @@ class Settings(Limits):
 
     @property
     def has_gateway(self) -> bool:
-        """One model is reached at its engine's own port, unless a key is to be asked for."""
-        return bool(self.models) or self.expose == "lan"
+        """One model is reached at its engine's own port, unless it needs keys or other APIs."""
+        return bool(self.models) or self.expose == "lan" or self.gateway.agents
 
     @property
     def limits(self) -> Limits:
