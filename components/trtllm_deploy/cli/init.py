@@ -43,10 +43,10 @@ def run(args: Namespace) -> int:
         if not (folder / name).exists():
             (folder / name).write_text(text)
             print(f"Wrote {folder / name}")
-    output.stack = args.template
-    output.say("\nIn that folder, run `trtllm-deploy setup`, then `pulumi up`.")
     if not args.recipe:
         output.say("For another model, see `trtllm-deploy recipes`, and give setup --recipe NAME.")
+    output.stack = args.template
+    output.say("\nIn that folder, run `trtllm-deploy setup`, then `pulumi up`.")
     return 0
 
 

@@ -46,7 +46,7 @@ def connect(url: str, api_key: str | None = None, certificate: str | None = None
         base_url=url,
         headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
         verify=trusted,
-        timeout=httpx.Timeout(300, connect=10),
+        timeout=httpx.Timeout(900, connect=10),  # longer than the gateway waits for a load
         limits=httpx.Limits(max_connections=None),
         trust_env=False,
     )
