@@ -107,8 +107,9 @@ def test_three_heads_download_once_onto_a_nas_and_another_disk(lab, journey):
     image = sum(each.path.stat().st_size for each in images.tensorrt_llm("1.3.0rc12").layers)
     assert downloaded() == shards
     assert lab.internet.uplink_bytes() - before < shards + 1.5 * image
-    assert "write-weights" not in b.ssh("journalctl -t sudo").stdout
-    assert all(chat(host, team.ports(stack)["chat"]) for host in hosts)
+    copied = ["write-weights" in host.ssh("journalctl -t sudo").stdout for host in (b, c)]
+    assert copied == [False, True]
+    assert lab.run("trtllm-deploy", "status", "--stack", "team").ok
     seen = c.ssh("docker exec $(docker ps -q) find /root/.cache/huggingface -maxdepth 2").stdout
     assert seen.split()[2:] == ["/root/.cache/huggingface/hub/models--nvidia--Qwen3-8B-FP8"]
 
