@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pulumi
-from pulumi import dynamic
 
 from ._steps import console
 from ._steps.handles import Group
 from ._steps.inputs import report, when_known
+from ._steps.provided import Provided
 from ._steps.step import Cleanup, Step, combine, stamp
 from .gpu_host import GpuHost
 from .node import protocol
@@ -26,7 +26,7 @@ Addresses = pulumi.Input[Mapping[str, pulumi.Input[str]]]
 SURVEY_VERSION = 3
 
 
-class _Wiring(dynamic.Resource, module="trtllm", name="Wiring"):
+class _Wiring(Provided):
     layout: pulumi.Output[str]
     epoch: pulumi.Output[str]
 
@@ -78,7 +78,7 @@ class MpiGroup(pulumi.ComponentResource):
             "layout": None,
         }
         child = pulumi.ResourceOptions(parent=self, depends_on=[each.checked for each in machines])
-        resource = _Wiring(WiringProvider(), f"{name}-wiring", props, child)
+        resource = _Wiring(WiringProvider, f"{name}-wiring", props, child)
         wiring = resource.layout.apply(lambda text: protocol.decode(Wiring, json.loads(text)))
         # The epoch passes through one resource, or each later step would depend on every host.
         self.members, epoch = wiring.members, resource.epoch

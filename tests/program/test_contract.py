@@ -34,6 +34,7 @@ def commands(names):
 
 MODEL = {
     "trtllm-claim": f"{DYNAMIC}Claim",
+    "trtllm-relay": f"{DYNAMIC}Relay",
     "trtllm-models": "trtllm:index:Record",
     "trtllm": "trtllm:index:TrtllmContainer",
     "model": "trtllm:index:ServedModel",
@@ -61,6 +62,7 @@ GATEWAY_AND_REGISTRY = {
 }
 PROVIDERS = {
     "trtllm-claim": "claim.ClaimProvider",
+    "trtllm-relay": "relay.RelayProvider",
     "h100-identity": "identity.IdentityProvider",
     "h100-cleanup": "cleanup.CleanupProvider",
     "h100-drift": "drift.DriftProvider",

@@ -22,7 +22,6 @@ RSH_AGENT = MPI_LOGIN / "rsh"
 CONTAINERS = CONFIG / "containers"
 STAGED = CONFIG / "staged"
 ASSIGNMENT = CONFIG / "assignment.json"  # the slots that the stack wants on this host
-ASSIGNED = CONFIG / "slots.json"
 RELEASES = CONFIG / "releases"
 CURRENT = CONFIG / "current"  # the last release that generated
 TRIAL = RUNTIME / "trial"  # the release being tried, which a reboot forgets

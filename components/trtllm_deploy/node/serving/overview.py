@@ -4,7 +4,7 @@ import os
 import time
 from typing import Any
 
-from ..host import docker, ledger, machine, systemd
+from ..host import docker, ledger, machine, sudoers, systemd
 from ..protocol import Slot
 from ..protocol.errors import Failure
 from . import releases
@@ -29,6 +29,7 @@ def status() -> dict[str, Any]:
         "slots": described,
         "gpus": gpus,
         "memory": {"available": memory["MemAvailable"], "total": memory["MemTotal"]},
+        "sudo": sudoers.holders(),
         "problems": problems,
     }
 

@@ -29,7 +29,7 @@ def assign(request: protocol.Assign) -> dict[str, Any]:
     for slot, unit in releases.units().items():
         if slot.evicted.exists() and (place := plan.place(slot.name)) and place.port:
             _bring_back(slot)  # the `up` that evicted it did not finish, and was reverted
-        elif owners.get(slot.part) == "" and slot.name not in plan.slots:
+        elif owners.get(slot.part) == protocol.NO_OWNER and slot.name not in plan.slots:
             # It is of a stack from which this host was taken over, so no delete will come for it.
             systemd.install(slot, unit, enabled=False)
             retire(slot)
@@ -192,7 +192,3 @@ def drain_all() -> None:
     """For a host that leaves the stack."""
     if ledger.peek():
         peers.together(functools.partial(draining.stop, *each) for each in releases.units().items())
-
-
-stop = draining.stop
-withdraw = retire
