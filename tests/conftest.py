@@ -29,6 +29,17 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: -lengths.get(item.path, 0))
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """Adds the end of our units' logs to a failure, since the hosts will be gone."""
+    report = yield
+    if report.failed and "lab" in item.fixturenames and Lab().is_up:
+        for host in (each for each in Lab().hosts if each.running):
+            log = host.ssh("journalctl --unit 'trtllm*' --lines 60", check=False).stdout
+            report.sections.append((f"Journal of {host.name}", log))
+    return report
+
+
 @pytest.fixture(scope="session")
 def lab_builds():
     """The lab's programs and images, which some tests run with no lab host."""
