@@ -36,8 +36,8 @@ def tunnels(monkeypatch):
     return opened
 
 
-def way(url, jump=None):
-    hosts = [{"name": "a", "jump": jump}, {"name": "b", "jump": None}]
+def way(url, jump=False):
+    hosts = [{"name": "a", "jumps": ["bastion"] * jump}, {"name": "b"}]
     deployment = Deployment(url, [CHAT], hosts, keys={"ann": "sk-ann"})
     args = arguments.parse(["chat", "--model", "default"])
     with connection.connect(args, deployment) as (client, model):

@@ -57,7 +57,7 @@ def stack(tmp_path, monkeypatch):
     monkeypatch.delenv("TRTLLM_API_KEY", raising=False)
     with http.server.ThreadingHTTPServer(("127.0.0.2", 0), Gateway) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        url, hosts = f"http://127.0.0.2:{server.server_port}/v1", [{"name": "a", "jump": None}]
+        url, hosts = f"http://127.0.0.2:{server.server_port}/v1", [{"name": "a"}]
         keys = {"new": OTHER_KEY, "ann": KEY}
 
         def deploy(**changes):

@@ -14,7 +14,7 @@ from trtllm_deploy.cli.selftest import endpoint_checks, replica_checks
 from trtllm_deploy.inference import openai_api
 from trtllm_deploy.node.protocol.errors import Failure
 
-HOSTS = [{"name": "a", "host": {"address": "127.0.0.1"}, "jump": None}]
+HOSTS = [{"name": "a", "host": {"address": "127.0.0.1"}}]
 
 
 @pytest.fixture(scope="module")

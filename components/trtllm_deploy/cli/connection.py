@@ -49,7 +49,7 @@ def is_loopback(deployment: Deployment) -> bool:
 
 def is_private(deployment: Deployment) -> bool:
     """Whether only SSH leads to the endpoint. Past a jump, its address may be another machine's."""
-    return is_loopback(deployment) or bool(deployment.hosts[0]["jump"])
+    return is_loopback(deployment) or bool(deployment.hosts[0].get("jumps"))
 
 
 def needs_tunnel(deployment: Deployment) -> bool:

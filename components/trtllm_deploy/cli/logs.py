@@ -40,8 +40,8 @@ def _replica(deployment: Deployment, args: Namespace) -> tuple[str, str]:
 
 
 def _show(session: openssh.Session, remote: list[str]) -> None:
-    command, pipe = [*session.command("-n"), shlex.join(remote)], subprocess.PIPE
-    with subprocess.Popen(command, stdout=pipe, stderr=pipe) as process:
+    streams = {"stdin": subprocess.DEVNULL, "stderr": subprocess.PIPE}
+    with session.start(shlex.join(remote), **streams) as process:
         try:
             for line in process.stdout or ():
                 sys.stdout.buffer.write(line)

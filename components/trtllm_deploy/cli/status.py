@@ -52,14 +52,16 @@ def _visit(deployment: Deployment, host: str, chosen: list[Replica]) -> tuple[Js
     """Describes a host, and the replicas whose head it is."""
     own = [each for each in chosen if each.hosts[0] == host]
     try:
-        session = deployment.session(host, **openssh.NO_SECRETS)
-    except Failure as error:
-        node, generations = _silent(host, error), [_not_generating(error)] * len(own)
-    else:
-        with session, ThreadPoolExecutor(len(own) + 1) as pool:
+        with (
+            deployment.session(host, **openssh.NO_SECRETS) as session,
+            ThreadPoolExecutor(len(own) + 1) as pool,
+        ):
+            session.open()
             describing = pool.submit(_node, session, host)
             generations = list(pool.map(lambda each: _generation(session, each, describing), own))
             node = describing.result()
+    except Failure as error:
+        node, generations = _silent(host, error), [_not_generating(error)] * len(own)
     supervisors = (_supervisor(node, each) for each in own)
     return node, [
         asdict(replica) | {"supervisor": supervisor, "generation": generation}

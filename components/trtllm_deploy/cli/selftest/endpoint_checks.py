@@ -77,7 +77,7 @@ def _open_routes(client: httpx.Client, needs_key: bool) -> Iterator[str]:
 def _open_engines(deployment: Deployment) -> Iterator[str]:
     """Behind a jump host, a host's address may lead to another machine, so it is not tried."""
     direct = {
-        each["name"]: each["host"]["address"] for each in deployment.hosts if not each["jump"]
+        each["name"]: each["host"]["address"] for each in deployment.hosts if not each.get("jumps")
     }
     for replica in deployment.replicas:
         if (address := direct.get(replica.hosts[0], "localhost")) in LOOPBACK:
