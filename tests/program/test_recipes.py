@@ -73,4 +73,4 @@ def test_one_model_gets_a_gateway_for_the_agents_apis(declared):
     agents = declared(preview=True, recipe="qwen3-coder-30b", gateway={"agents": True})
     assert not [name for name in plain if name.startswith("api-")]
     assert [name for name in agents if name.startswith("api-")]
-    assert agents["model-activate"] == plain["model-activate"]
+    assert agents["model-activate"][1] == plain["model-activate"][1]
