@@ -77,7 +77,7 @@ def test_anthropics_client_thinks_calls_a_tool_and_gets_an_answer(team, model, s
     first = create(team, stream, messages=HI, **request)
     thought, call = first.content[0], first.content[-1]
     assert (first.stop_reason, call.name, call.input) == ("tool_use", "weather", {"city": "Paris"})
-    assert thought.thinking.startswith("The user has sent")
+    assert (thought.thinking[:17], thought.signature) == ("The user has sent", "")
     counted = team.claude.messages.count_tokens(
         messages=HI, **{k: v for k, v in request.items() if k != "metadata"}
     )
@@ -124,15 +124,13 @@ def test_the_agents_library_runs_a_tool_and_gets_typed_output(team, model):
         streamed = agents.Runner.run_streamed(agent, "Hi", run_config=config)
         async for _ in streamed.stream_events():
             pass
-        typed = await agents.Runner.run(
-            agents.Agent("b", output_type=Answer), "Hi", run_config=config
-        )
+        typed = await agents.Runner.run(agent.clone(output_type=Answer), "Hi", run_config=config)
         return whole.final_output.strip(), streamed.final_output.strip(), typed.final_output
 
     for kind in (agents.OpenAIResponsesModel, agents.OpenAIChatCompletionsModel):
         said = "The tool said: Sunny"
         assert asyncio.run(run(kind)) == (said, said, Answer(city="Paris", days=2))
-    assert asked == ["Paris"] * 4
+    assert asked == ["Paris"] * 6
 
 
 @each_engine

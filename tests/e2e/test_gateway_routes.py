@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import gzip
 import random
+import signal
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -93,12 +94,18 @@ def test_a_key_may_come_in_either_header_and_expires_with_no_reload(team):
     wait_until(lambda: team.http.get("models").status_code == 401, "no key to work", 30)
 
 
-def test_a_reload_keeps_the_rates(team):
+def test_a_reload_and_a_new_image_keep_the_rates(team):
     limited = {"requests_per_minute": 3}
     team.apply(ci=limited)
     for turn in range(3):
         team.chat(api=team.client(KEYS["ci"]))
         team.apply(ci=limited, origins=[f"https://{turn}.example.com"])
+    old = team.proxy.processes["former"] = team.proxy.processes.pop("haproxy")
+    (team.proxy.folder / "haproxy.master").unlink()
+    team.apply(ci=limited)
+    old.send_signal(signal.SIGUSR1)
+    wait_until(lambda: team.proxy.log.count(": Proxy rates stopped") == 4, "the old one to stop")
+    time.sleep(1)
     with pytest.raises(openai.RateLimitError):
         team.chat(api=team.client(KEYS["ci"]))
 

@@ -5,7 +5,8 @@
 | `tool_choice`: required, or one tool | Guided decoding writes the call as JSON |
 | `tool_choice`: none | The model is shown no tools |
 | `parallel_tool_calls`: false | Only the first call is passed on |
-| `strict` | A call that may not fit its schema is generated again, with guided decoding |
+| `strict` | A call that may not fit its schema is written again, with guided decoding |
+| Tools and a `response_format` | It rules out calls, so an answer is rewritten in it |
 """
 
 import collections
@@ -22,19 +23,21 @@ CHAT = "/v1/chat/completions"
 
 
 class Completion:
-    def __init__(self, upstream: Upstream, request: Json) -> None:
+    def __init__(self, upstream: Upstream, given: Json) -> None:
         self._upstream = upstream
-        self._request = dialect.request(request)
-        self._single = self._request.pop("parallel_tool_calls", True) is False
+        self._request = request = dialect.request(given)
+        self._single = request.pop("parallel_tool_calls", True) is False
         functions, self._required = _offered(
-            self._request.pop("tools", []), self._request.pop("tool_choice", "auto")
+            request.pop("tools", []), request.pop("tool_choice", "auto")
         )
         self._schemas = {x["name"]: x.get("parameters") or {"type": "object"} for x in functions}
         self._strict = {each["name"] for each in functions if each.get("strict")}
+        self._format = request.pop("response_format", None) if functions else None
+        self._holds_text = self._required or bool(self._format)
         if functions:
-            self._request["tools"] = [_tool(each) for each in functions]
+            request["tools"] = [_tool(each) for each in functions]
         if self._required:
-            self._request |= _guided(self._schemas)
+            request["response_format"] = _as_a_call(self._schemas)
 
     async def prompt_tokens(self) -> int:
         """The engine has no route that only counts, so this generates one token."""
@@ -47,10 +50,11 @@ class Completion:
     async def whole(self) -> Json:
         answer = await self._upstream.whole(CHAT, self._request)
         for choice in answer["choices"]:
-            message = dialect.delta(choice["message"])
-            text = message.pop("content", "") if self._required else ""
-            calls = await self._settle(message.get("tool_calls", []), text, choice)
-            choice["message"] = dialect.message(message | {"tool_calls": calls})
+            said = dialect.delta(choice["message"])
+            text, calls = await self._settle(
+                said.get("content", ""), said.get("tool_calls", []), choice
+            )
+            choice["message"] = dialect.message(said | {"content": text, "tool_calls": calls})
         return answer
 
     async def chunks(self) -> AsyncGenerator[Json, None]:
@@ -70,41 +74,45 @@ class Completion:
 
     async def _revise(self, choice: Json, draft: "_Draft") -> None:
         """Holds back what has to be whole before it can be passed on, until the choice ends."""
-        delta, held = dialect.delta(choice["delta"]), self._required or bool(self._strict)
+        delta, holds_calls = dialect.delta(choice["delta"]), self._required or bool(self._strict)
         pieces = [draft.add(each) for each in delta.pop("tool_calls", [])]
-        if self._required:
+        if not holds_calls:
+            delta["tool_calls"] = [x for x in pieces if not (self._single and x["index"])]
+        if self._holds_text:
             draft.text += delta.pop("content", "")
-        if held:
-            pieces = []
         if choice.setdefault("finish_reason", None):
-            calls = await self._settle(list(draft.calls.values()), draft.text, choice)
-            if held:
-                pieces = [call | {"index": index} for index, call in enumerate(calls)]
-        pieces = [each for each in pieces if not (self._single and each["index"])]
-        choice["delta"] = delta | {"tool_calls": pieces} if pieces else delta
+            text, calls = await self._settle(draft.text, list(draft.calls.values()), choice)
+            delta.setdefault("content", text)
+            delta.setdefault("tool_calls", [x | {"index": n} for n, x in enumerate(calls)])
+        choice["delta"] = dialect.delta(delta)
 
-    async def _settle(self, calls: list[Json], text: str, choice: Json) -> list[Json]:
-        """The calls to pass on. It also corrects the reason for which the `choice` finished."""
+    async def _settle(self, text: str, calls: list[Json], choice: Json) -> tuple[str, list[Json]]:
+        """What to pass on of an answer. It also corrects the reason why the `choice` finished."""
         calls = calls[:1] if self._single else calls
         if choice["finish_reason"] == "length":  # a call that was cut off fits no schema
-            return [] if self._required or self._strict else calls
+            return "" if self._required else text, [] if self._required or self._strict else calls
         calls = [await self._strictly(each) for each in calls]
         if self._required and not calls:
             calls = [self._guided_call(text, "tool_choice")]
         if calls:
             choice["finish_reason"] = "tool_calls"
-        return calls
+            return "" if self._holds_text else text, calls
+        return await self._rewrite("answer", text, self._format) if self._format else text, []
 
     async def _strictly(self, call: Json) -> Json:
         name, arguments = call["function"]["name"], call["function"]["arguments"]
         if name not in self._strict or schemas.surely_fits(arguments, self._schemas[name]):
             return call
-        attempt = json.dumps({"name": name, "arguments": arguments})
-        prompt = f"Write this tool call again so that it fits the tool's schema: {attempt}"
-        request = self._unstreamed() | _guided({name: self._schemas[name]})
+        attempt, wanted = json.dumps(call["function"]), _as_a_call({name: self._schemas[name]})
+        return self._guided_call(await self._rewrite("tool call", attempt, wanted), "strict")
+
+    async def _rewrite(self, what: str, attempt: str, wanted: Json) -> str:
+        """Has the model say it again under guided decoding, with no tools to call instead."""
+        prompt = f"Your {what} was: {attempt}\nWrite it again in this format: {json.dumps(wanted)}"
+        request = {name: value for name, value in self._unstreamed().items() if name != "tools"}
         request["messages"] = [*request["messages"], {"role": "user", "content": prompt}]
-        answer = await self._upstream.whole(CHAT, request | {"n": 1})
-        return self._guided_call(answer["choices"][0]["message"]["content"], "strict")
+        answer = await self._upstream.whole(CHAT, request | {"response_format": wanted, "n": 1})
+        return answer["choices"][0]["message"]["content"] or ""
 
     def _guided_call(self, text: str, asked_by: str) -> Json:
         with contextlib.suppress(ValueError, LookupError, TypeError):
@@ -166,8 +174,8 @@ def _tool(function: Json) -> Json:
     return {"type": "function", "function": kept}
 
 
-def _guided(tools: dict[str, Json]) -> Json:
-    return {"response_format": {"type": "json", "schema": schemas.of_a_call(tools)}}
+def _as_a_call(tools: dict[str, Json]) -> Json:
+    return {"type": "json", "schema": schemas.of_a_call(tools)}
 
 
 def _call_id() -> str:

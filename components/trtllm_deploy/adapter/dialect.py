@@ -32,7 +32,9 @@ def request(given: Json) -> Json:
         chat.pop("top_logprobs", None)
     if options := chat.pop("stream_options", None):
         chat["stream_options"] = {"include_usage": bool(options.get("include_usage"))}
-    if (wanted := chat.get("response_format", {})).get("type") == "json_schema":
+    if (wanted := chat.get("response_format", {})).get("type") == "text":
+        del chat["response_format"]
+    elif wanted.get("type") == "json_schema":
         # Older engines take OpenAI's wrapper for the schema, which then allows anything.
         chat["response_format"] = {"type": "json", "schema": wanted["json_schema"]["schema"]}
     nested_effort = chat.pop("reasoning", {}).get("effort")

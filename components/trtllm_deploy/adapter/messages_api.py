@@ -38,6 +38,23 @@ _HINTS = {
 _BLOCKS = {"text", "image", "thinking", "tool_use", "tool_result"}
 # Claude Code starts its system prompt with this line, whose value changes with each request.
 _TELEMETRY = "x-anthropic-billing-header:"
+_ALWAYS: dict[str, Json] = {
+    "message": dict.fromkeys(("container", "stop_details", "stop_reason", "stop_sequence")),
+    "text": {"citations": None},
+    "thinking": {"signature": ""},
+    "tool_use": {"caller": {"type": "direct"}},
+}
+_USAGE = dict.fromkeys(
+    [
+        "cache_creation",
+        "cache_creation_input_tokens",
+        "cache_read_input_tokens",
+        "inference_geo",
+        "output_tokens_details",
+        "server_tool_use",
+        "service_tier",
+    ]
+)
 
 
 def api(upstream: Upstream, given: Json, *, counts: bool, engine_has_it: bool) -> Api:
@@ -96,7 +113,7 @@ class _EnginesOwn:
         self._upstream, self._request = upstream, request
 
     async def whole(self) -> Json:
-        return await self._upstream.whole(MESSAGES, self._request)
+        return _filled(await self._upstream.whole(MESSAGES, self._request))
 
     async def prompt_tokens(self) -> int:
         answer = await self._upstream.whole(f"{MESSAGES}/count_tokens", self._request)
@@ -106,9 +123,9 @@ class _EnginesOwn:
         """The engine starts its message before it knows whether the prompt fits."""
         async with contextlib.aclosing(self._upstream.events(MESSAGES, self._request)) as events:
             for event in [await anext(events), await anext(events)]:
-                yield event
+                yield _filled(event)
             async for event in events:
-                yield event
+                yield _filled(event)
 
     def failure(self, refusal: Refusal) -> Json:
         return refusal.for_anthropic()
@@ -139,20 +156,16 @@ class _Converted(Chat):
         completion = await super().whole()
         self._note(completion["choices"][0], "message")
         message = self._pipeline.convert_response(completion)
-        for block in message["content"]:
-            _sign(block)
         self._correct(message, message["usage"])
-        return message
+        return _filled(message)
 
     def _events_of(self, chunk: Json) -> Iterator[Json]:
         for choice in chunk["choices"]:
             self._note(choice, "delta")
         for event in self._stream.process_chunk(chunk):
-            if event["type"] == "content_block_start":
-                _sign(event["content_block"])
-            elif event["type"] == "message_delta":
+            if event["type"] == "message_delta":
                 self._correct(event["delta"], event["usage"])
-            yield event
+            yield _filled(event)
 
     def _note(self, choice: Json, part: str) -> None:
         self._stopped_at = choice.get("stop_reason") or self._stopped_at
@@ -178,6 +191,12 @@ def _with_errors_in_words(request: Json) -> Json:
     return request
 
 
-def _sign(block: Json) -> None:
-    if block["type"] == "thinking":
-        block.setdefault("signature", "")
+def _filled(part: Json) -> Json:
+    """A message, a block or an event, with the fields that Anthropic's always has."""
+    for name in ("message", "content_block"):
+        if name in part:
+            part[name] = _filled(part[name])
+    if part["type"] == "message":
+        part["content"] = [_filled(each) for each in part["content"]]
+        part["usage"] = _USAGE | part["usage"]
+    return part | {k: v for k, v in _ALWAYS.get(part["type"], {}).items() if k not in part}

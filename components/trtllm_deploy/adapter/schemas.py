@@ -2,7 +2,6 @@
 
 import functools
 import json
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,8 +16,18 @@ _TYPES: dict[str, tuple[type, ...]] = {
     "object": (dict,),
     "string": (str,),
 }
-# If a strict tool's schema has one of these, only guided decoding can vouch for its arguments.
-_UNCHECKED = re.compile(r"pattern|format|multipleOf|(min|max|exclusive).*|(all|one)Of|not|if")
+# If a schema has any other keyword, only guided decoding can vouch for a value.
+_CHECKED = {
+    "additionalProperties",
+    "anyOf",
+    "const",
+    "enum",
+    "items",
+    "properties",
+    "required",
+    "type",
+}
+_NOTES = {"$defs", "$schema", "default", "definitions", "description", "examples", "title"}
 
 
 def of_a_call(tools: Mapping[str, Json]) -> Json:
@@ -49,13 +58,13 @@ def _fits(value: Any, schema: Json | bool, root: Json) -> bool:
     if isinstance(schema, bool):
         return schema
     fits = functools.partial(_fits, root=root)
-    if "$ref" in schema:
+    if schema.keys() - _NOTES == {"$ref"}:
         return fits(value, functools.reduce(dict.__getitem__, schema["$ref"].split("/")[1:], root))
     named = schema.get("type", list(_TYPES))
     types = [
         each for name in ([named] if isinstance(named, str) else named) for each in _TYPES[name]
     ]
-    if type(value) not in types or any(map(_UNCHECKED.fullmatch, schema)):
+    if type(value) not in types or schema.keys() - _CHECKED - _NOTES:
         return False
     if value not in schema.get("enum", [schema.get("const", value)]):
         return False

@@ -3,6 +3,7 @@
 import contextlib
 import json
 from collections.abc import Iterator
+from urllib.parse import urlsplit
 
 import h11
 from llm_rosetta import ConversionError
@@ -36,7 +37,7 @@ def _as_given_by_the_client() -> Iterator[None]:
 class Exchange:
     def __init__(self, client: Wire, head: h11.Request, store: Store) -> None:
         self._client, self._store, self._headers = client, store, headers_of(head)
-        self._method, self._path = head.method.decode(), head.target.decode().partition("?")[0]
+        self._method, self._path = head.method.decode(), urlsplit(head.target.decode()).path
         self._key = self._headers.get("x-gateway-key", "")
         self._upstream = Upstream(self._path, self._headers)
 

@@ -31,6 +31,8 @@ class Wire:
         return event
 
     async def body(self) -> AsyncIterator[bytes]:
+        if self._http.they_are_waiting_for_100_continue:
+            await self.send(h11.InformationalResponse(status_code=100, headers=[]))
         while isinstance(event := await self.receive(), h11.Data):
             yield bytes(event.data)
 
