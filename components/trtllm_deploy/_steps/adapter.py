@@ -4,11 +4,8 @@ import pulumi
 
 from ..providers import adapter_archive
 from .host import Host
-from .step import Cleanup, Dynamic
-
-
-class _Adapter(Dynamic, module="trtllm", name="Adapter"):
-    pass
+from .provided import Provided
+from .step import Cleanup
 
 
 def install(
@@ -26,4 +23,4 @@ def install(
     )
     props = {"owner": owner, "version": version, "after": [host.epoch, cleanup.serial]}
     options = pulumi.ResourceOptions(parent=parent)
-    return _Adapter(adapter_archive.AdapterProvider(), name, host, props, options)
+    return Provided(adapter_archive.AdapterProvider, name, host.access | props, options)

@@ -17,7 +17,8 @@ from pulumi import dynamic
 from ..node import protocol
 from ..node.protocol import gateway_api
 from ..ssh import remote_node
-from .base import Props, Provider, credentials, plainly, serial
+from . import base
+from .base import Props, Provider, plainly, serial
 
 _LIBRARIES = ("llm_rosetta", "h11", "typing_extensions")
 _UNUSED = ("llm_rosetta/gateway/", "llm_rosetta/observability/")
@@ -36,7 +37,7 @@ class AdapterProvider(Provider):
 
 def _send(props: Props) -> None:
     request = gateway_api.Adapter(props["owner"], version(), base64.b64encode(archive()).decode())
-    with plainly(), remote_node.connect(props["login"], credentials(props)) as session:
+    with plainly(), base.session(props) as session:
         remote_node.call(session, "adapter", request, seconds=180)
 
 
