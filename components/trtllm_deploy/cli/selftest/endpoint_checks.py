@@ -19,8 +19,15 @@ UNREACHABLE = (
 )
 # Each is asked for with GET, to which an open control route answers 405 and does nothing.
 CLOSED = (
-    *("/update_weights", "/release_memory", "/resume_memory", "/kv_cache_events"),
-    *("/steady_clock_offset", "/server_info", "/version", "/prometheus/metrics", "/docs"),
+    "/update_weights",
+    "/release_memory",
+    "/resume_memory",
+    "/kv_cache_events",
+    "/steady_clock_offset",
+    "/server_info",
+    "/version",
+    "/prometheus/metrics",
+    "/docs",
 )
 
 

@@ -19,15 +19,20 @@ SECONDS = 20
 LONGEST_LOAD = 1800
 FACTS = {
     "versions.txt": (
-        *("uname -a", "cat /etc/os-release /etc/dgx-release", "python3 --version"),
-        *("systemctl --version", "docker version", "nvidia-ctk --version"),
+        "uname -a",
+        "cat /etc/os-release /etc/dgx-release",
+        "python3 --version",
+        "systemctl --version",
+        "docker version",
+        "nvidia-ctk --version",
         f"readlink {paths.NODE}",
     ),
     "gpus.txt": ("nvidia-smi", "nvidia-smi topo -m"),
     "resources.txt": ("uptime", "cat /proc/meminfo", "df -h --local"),
     "network.txt": ("ip address", "ip route", "ibdev2netdev", "ss -ltn"),
     "docker.txt": (
-        *("docker info", "docker images"),
+        "docker info",
+        "docker images",
         # Without the command column, which for other people's containers may hold secrets.
         "docker ps --all --format '{{.Names}} {{.Image}} {{.Status}}'",
     ),
