@@ -130,8 +130,10 @@ def test_two_models_behind_a_gateway_and_reports_that_hold_no_secret(lab, h100):
     host.fault("fail-start", f"RuntimeError: leaked {leak}")
     stack.failed_up()
     files = report(lab, stack)  # although the stack has no outputs yet
-    assert "leaked [removed]" in files["hosts/h100/logs/trtllm-model@chat.log"]
-    assert "CANARY" in host.ssh("journalctl -u trtllm-model@chat").stdout
+    # Whichever has its weights first fails, and Pulumi then starts no other.
+    logs = [files.get(f"hosts/h100/logs/trtllm-model@{each['name']}.log", "") for each in models]
+    assert "leaked [removed]" in "".join(logs)
+    assert "CANARY" in host.ssh("journalctl -u 'trtllm-model@*'").stdout
     assert "selftest: The stack does not have the outputs" in files["problems.txt"]
     assert "h100-preflight" in json.loads(files["checks.json"])
 
