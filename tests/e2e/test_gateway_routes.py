@@ -184,6 +184,17 @@ def test_requests_wait_for_a_sleeping_model_even_across_a_reload(team, asked):
     assert [each["status"] for each in team.logged(2)] == [200, 200]
 
 
+def test_a_response_that_woke_its_model_is_found_again(team, asked):
+    team.apply()
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(team.api.responses.create, model="org/small", input="Hi")
+        wait_until(lambda: asked, "the request")
+        team.proxy.down = set()
+    found = team.http.get(f"responses/{waiting.result().id}")
+    assert found.json()["model"] == "s"
+    assert not [name for name in found.headers if name.startswith("x-gateway")]
+
+
 def test_only_a_request_that_may_be_served_wakes_a_model_and_only_while_it_waits(team, asked):
     team.apply(ci={"models": ["chat"]})
     for key in ("wrong", KEYS["ci"]):

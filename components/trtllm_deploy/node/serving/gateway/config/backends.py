@@ -13,7 +13,6 @@ AWAKE = (
     "http-request return status 204 if { path,bytes(1),nbsrv gt 0 }",
     "http-request return status 404",
 )
-TELL_HOLDER = f"http-response set-header x-gateway-holder %[srv_name,crc32,and({_31_BITS})]"
 
 
 def backend_name(route: Route) -> str:
@@ -46,6 +45,7 @@ def backend(route: Route) -> Iterator[str]:
     yield "filter lua.count_tokens"
     yield "http-request set-var(txn.unasked) req.hdr(x-gateway-unasked)"
     yield f"http-response set-header x-gateway-context {route.context_length}"
+    yield f"http-response set-header x-gateway-holder %[srv_name,crc32,and({_31_BITS})]"
     yield "balance leastconn"
     if len(route.upstreams) > 1:
         yield from _affinity(route)

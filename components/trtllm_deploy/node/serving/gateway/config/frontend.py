@@ -57,9 +57,7 @@ def config(gateway: Gateway, keys: Sequence[Grant]) -> str:
         "frontend awake": backends.AWAKE,
         "frontend metrics": _METRICS,
     }
-    return "\n".join(
-        [_GLOBAL, reader.DEFAULTS, *(_section(title, lines) for title, lines in sections.items())]
-    )
+    return "\n".join([_GLOBAL, reader.DEFAULTS, *map(_section, sections, sections.values())])
 
 
 def _section(title: str, lines: Iterable[str]) -> str:
@@ -105,8 +103,7 @@ def _arrival() -> Iterator[str]:
     yield f"log-format '{{{line}%{{-M}}[var(txn.tokens)]}}'"  # usage.lua writes more members
     yield "acl was_read so_name -m str read"
     yield "http-request del-header x-gateway- -m beg unless was_read"
-    yield "http-after-response del-header x-gateway- -m beg unless { var(txn.was_read) -m bool }"
-    yield "http-request set-var(txn.was_read) bool(true) if was_read"
+    yield "http-after-response del-header x-gateway- -m beg unless was_read"
     yield "# After a reload, closing an idle connection could fail a request that is on its way."
     yield "# So the old process keeps it, and passes its next request to the new process."
     yield "option idle-close-on-response"
@@ -130,9 +127,9 @@ def _reading(*, agents: bool) -> Iterator[str]:
         for condition in ("adapted", "stored"):
             yield f"http-request set-var(txn.next) str(adapter) if !was_read {condition}"
     yield "http-request allow if passed_on"
-    yield "http-request wait-for-body time 1m if works !was_read"
+    yield "acl to_be_changed req.hdr(x-gateway-insert-at) -m found"  # back from waiting
+    yield "http-request wait-for-body time 1m if works !was_read || to_be_changed"
     yield "http-request lua.read_request if works !was_read"
-    yield f"{backends.TELL_HOLDER} if {{ var(txn.was_read) -m bool }}"
 
 
 def _passing_on(name: str, socket: str) -> Iterator[str]:
