@@ -10,6 +10,7 @@ from .system import wait_until
 QWEN, DRAFT = "nvidia/Qwen3-235B-A22B-FP4", "nvidia/Qwen3-235B-A22B-Eagle3"
 TINYLLAMA = "TinyLlama/TinyLlama-1.1B-Chat-v1.0"
 CACHE = "/home/$LOGIN/.cache/huggingface"
+PARTS = ("content", "reasoning", "reasoning_content")  # a short answer may end while it reasons
 
 
 def chat(host: Host, port: int = 8355, seconds: float = 5) -> str:
@@ -20,7 +21,7 @@ def chat(host: Host, port: int = 8355, seconds: float = 5) -> str:
     done = host.ssh(curl, f"http://127.0.0.1:{port}", body, str(seconds), check=False)
     choices = json.loads(done.stdout)["choices"] if done.ok else []
     message = choices[0]["message"] if choices else {}
-    return str(message.get("content") or message.get("reasoning") or "")
+    return str(next(filter(None, map(message.get, PARTS)), ""))
 
 
 def models(host: Host, port: int = 8355) -> list[str]:
