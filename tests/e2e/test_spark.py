@@ -26,12 +26,13 @@ def test_preview_needs_no_network_and_no_key(lab):
     preview = lab.stack("spark").preview("--diff", offline=True)
     assert set(preview.changes.values()) == {"create"}
     assert "max_draft_len" in preview.stdout
-    assert "1,024" in preview.output
+    assert "1024 tokens" in preview.output
 
 
 def test_up_serves_with_eagle3_on_both_hosts(spark):
     head, printed = spark.head, spark.first_up.stdout
     assert "Speculation is active" in printed
+    assert "1,024" in printed  # how long a prompt may be
     assert printed.index("Loading: ") < printed.index("model-activate created")
     assert models(head) == [QWEN]
     assert chat(head)
