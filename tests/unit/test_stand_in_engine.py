@@ -100,6 +100,14 @@ def test_refuses_bad_requests(host):
         assert "exceed max_num_tokens (16)" in chat(host, "word " * 20).json()["message"]
         assert chat(host, stream_options={}).status_code == 400
         assert "`tools` must be set" in chat(host, tool_choice="auto").json()["message"]
+        call = {"id": "c", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+        for turn, status in [
+            ({"content": None, "tool_calls": [call]}, 200),
+            ({"content": None, "tool_calls": [call | {"index": 0}]}, 400),
+            ({"content": None, "reasoning_content": "Hm"}, 400),
+            ({"content": "", "reasoning_content": "Hm"}, 200),
+        ]:
+            assert chat(host, messages=[{"role": "assistant"} | turn]).status_code == status
         assert "schema is required" in chat(host, response_format={"type": "json"}).text
     assert '"POST /v1/chat/completions HTTP/1.1" 400 Bad Request' in host.log
 

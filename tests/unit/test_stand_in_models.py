@@ -150,7 +150,7 @@ def test_a_newer_version_has_the_anthropic_api_within_its_limits(tmp_path):
         forced = post(host, "messages", **ask, tool_choice={"type": "any"}).json()
     assert whole["content"][0] == {"type": "thinking", "thinking": THOUGHT}
     assert (whole["content"][-1]["input"], whole["stop_reason"]) == ({"days": 2}, "tool_use")
-    assert events.count("event: content_block_stop") == len(whole["content"])
+    assert events.count("event: content_block_stop") == 3  # only a stream keeps the blank lines
     assert counted["input_tokens"] == whole["usage"]["input_tokens"]
     assert "'any' is not supported" in forced["error"]["message"]
 

@@ -26,9 +26,11 @@ async def complete(executor: Executor, body: object) -> Json | AsyncIterator[str
         raise Invalid("value_error", "logprobs must be true when using top_logprobs")
     if {"max_tokens", "max_completion_tokens"} <= request.keys():
         raise Invalid("extra_forbidden", "Extra inputs are not permitted", "max_completion_tokens")
+    if not request["messages"]:
+        raise Refusal("list index out of range")
     for number, message in enumerate(request["messages"]):
-        if not isinstance(message, dict) or "role" not in message:
-            raise Invalid("missing", "Field required", "messages", str(number), "role")
+        if not protocol.is_message(message, executor.arguments):
+            raise Invalid("value_error", "It fits no kind of message", "messages", str(number))
     reply = await prepare(executor, request, harmony=uses_harmony(executor))
     return reply.stream() if request.get("stream") else await reply.whole()
 
@@ -76,7 +78,11 @@ def render(executor: Executor, request: Json, *, harmony: bool) -> tuple[list[Js
         model.vocabulary()
         tools = json.dumps(request["tools"]) if request.get("tools") else ""
         return messages, " ".join([tools, *(f"{m['role']} {m['content']}" for m in messages)])
-    variables = {"messages": messages, "tools": request.get("tools")}
+    unset = dict.fromkeys(("name", "description", "parameters"))
+    tools = [
+        {"type": "function", "function": unset | t["function"]} for t in request.get("tools") or ()
+    ]
+    variables = {"messages": messages, "tools": tools or None}
     variables |= {"add_generation_prompt": request.get("add_generation_prompt", True)}
     variables |= request.get("chat_template_kwargs") or {}
     return messages, executor.tokenizer.render(request.get("chat_template"), **variables)
@@ -152,6 +158,8 @@ class Reply:
         if self.harmony and self.job.finish == "length":
             self._parse_what_there_is()
         message = parsers.message(self.job.tokens)
+        if self.harmony or isinstance(self.job.request.get("tool_choice"), dict):
+            message["reasoning_content"] = None
         choice = {"index": 0, "message": message, "finish_reason": self.job.finish}
         unset = ("logprobs", "stop_reason", "mm_embedding_handle", "disaggregated_params")
         choice |= dict.fromkeys(unset) | self._speed(len(self.job.tokens), steps)
@@ -161,6 +169,7 @@ class Reply:
     async def stream(self) -> AsyncIterator[str]:
         request, done, counter = self.job.request, 0, itertools.count(1)
         envelope = protocol.envelope(request, "chatcmpl", "chat.completion.chunk")
+        blank = {} if self.harmony else {"content": "", "reasoning_content": ""}
 
         def chunk(choice: Json) -> str:
             usage = protocol.running_usage(request, self.job.prompt_tokens, done)
@@ -172,12 +181,15 @@ class Reply:
             if not done:  # upstream's first line ends in a space
                 yield chunk({"index": 0, "delta": {"role": "assistant"}}).replace("\n\n", " \n\n")
             done += len(step)
-            choice = {"index": 0, "delta": parsers.delta(step)}
-            choice |= {} if self.harmony else self._speed(done, next(counter))
-            if done == len(self.job.tokens):
-                yield chunk(choice | {"finish_reason": self.job.finish})
-            elif choice["delta"]:
-                yield chunk(choice)
+            choice = {"index": 0} | ({} if self.harmony else self._speed(done, next(counter)))
+            delta, ending = parsers.delta(step), {"finish_reason": self.job.finish}
+            if done == len(self.job.tokens) and self.job.finish == "length":
+                yield chunk(choice | {"delta": blank | delta} | ending)
+                continue
+            if delta:
+                yield chunk(choice | {"delta": blank | delta})
+            if done == len(self.job.tokens):  # the token that ends the text has none of its own
+                yield chunk(choice | {"delta": blank} | ending)
         if self.harmony or protocol.wants_usage(request):
             yield protocol.event(envelope | {"choices": [], "usage": self.usage})
         yield protocol.DONE

@@ -26,7 +26,7 @@ def parse(
             inside = not inside
             yield HIDDEN
         elif inside:
-            yield "reasoning_content", token.text
+            yield HIDDEN if named else ("reasoning_content", token.text)
         elif named:  # whatever the model wrote is passed off as the arguments
             function = {"name": request["tool_choice"]["function"]["name"], "arguments": token.text}
             yield "tool_calls", {"type": "function", "index": 0, "function": function}
@@ -53,5 +53,7 @@ def message(pieces: Sequence[Piece]) -> Json:
         first = {"id": part.get("id", "chatcmpl-tool-0"), "type": "function", "function": function}
         whole = calls.setdefault(part["index"], first)
         whole["function"]["arguments"] += part["function"]["arguments"]
-    empty = {"role": "assistant", "content": "", "reasoning_content": None, "reasoning": None}
+    empty = {"role": "assistant", "content": "", "reasoning_content": "", "reasoning": None}
+    if calls and "content" in found:
+        found["content"] = found["content"].strip()
     return empty | found | {"tool_calls": list(calls.values())}

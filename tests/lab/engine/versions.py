@@ -17,6 +17,7 @@ FIRST = {
     "embeddings": "1.3.0rc22",
     "NVFP4 on Hopper": "1.3.0rc22",
     "short iteration log": "1.3.0rc22",
+    "takes null content": "1.3.0rc26",
     "messages": "1.3.0rc26",
     "responses keep roles": "1.3.0rc26",
 }
