@@ -3,13 +3,14 @@
 import functools
 import json
 
+from trtllm_deploy.node import protocol
 from trtllm_deploy.node.protocol import paths
 
 from ..core import Lab
 from ..hub import TAGGED, Hub
 from ..internet import REPOSITORY as IMAGES
 from ..observe import CACHE
-from ..system import LabError, wait_until
+from ..system import LabError, wait_until, write
 from . import measure
 from .measure import Reading
 
@@ -17,7 +18,8 @@ NODE = "/usr/local/lib/trtllm-deploy/node"
 PEER, PORT = "192.168.200.13", 5201
 FILES, FILE_MIB, RUNS = 2, 3000, 3
 REPOSITORY = f"{CACHE}/hub/models--bench--large"
-SNAPSHOT = f"{REPOSITORY}/snapshots/{'0' * 40}"
+COMMIT = "0" * 40
+SNAPSHOT = f"{REPOSITORY}/snapshots/{COMMIT}"
 MAKE = f"""set -e; mkdir -p {SNAPSHOT}; cd {SNAPSHOT}; echo {{}} >config.json
 for n in $(seq {FILES}); do head -c {FILE_MIB}M /dev/urandom >model-$n.safetensors; done; sync"""
 # The same files, from disk to disk, with no encryption and no checksum.
@@ -66,7 +68,7 @@ def _fetch(model: str, revision: str = "main", peers: tuple[str, ...] = ()) -> s
 def _copies(lab: Lab) -> dict[str, float]:
     head, peer = lab.hosts
     size = FILES * FILE_MIB << 20
-    request = _fetch("bench/large", "0" * 40, (PEER,))
+    request = _fetch("bench/large", COMMIT, (PEER,))
 
     def arrived(seconds: float) -> float:
         found = peer.ssh(f"du -sb {REPOSITORY} | cut -f1; rm -r {REPOSITORY}; sync").stdout
@@ -89,6 +91,10 @@ def _copies(lab: Lab) -> dict[str, float]:
         return arrived(measure.timed(lambda: head.ssh(send, SEND, timeout=900)))
 
     head.ssh(MAKE, timeout=900)
+    files = {f"model-{n + 1}.safetensors": FILE_MIB << 20 for n in range(FILES)}
+    listed = protocol.Manifest("bench/large", COMMIT, files | {"config.json": 3})
+    pin = f"{paths.MANIFESTS}/models--bench--large/{protocol.digest(COMMIT)}.json"
+    write(head.path(pin), protocol.encode(listed))
     public = head.ssh(f"ssh-keygen -q -t ed25519 -N '' -f {KEY}; cat {KEY}.pub").stdout
     peer.ssh("mkdir -p /root/.ssh; cat >/root/.ssh/authorized_keys", stdin=public)
     raw = measure.medians(
