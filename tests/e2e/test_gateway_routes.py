@@ -112,7 +112,7 @@ def test_a_reload_and_a_new_image_keep_the_rates(team):
 
 def test_a_new_process_sends_nothing_to_a_replica_before_it_has_checked_it(team):
     team.proxy.down = {team.a.upstream.id, team.b.upstream.id}
-    team.proxy.check_seconds = 1
+    team.proxy.check_seconds = 0.3
     team.apply()
     assert {team.chat().model for _ in range(6)} == {"c"}
 

@@ -8,10 +8,8 @@ import json
 import os
 import signal
 import socket
-import socketserver
 import subprocess
 import sys
-import threading
 import time
 import zipfile
 from collections.abc import Callable, Sequence
@@ -20,7 +18,7 @@ from typing import Any
 
 from trtllm_deploy.node.protocol.gateway import Gateway, Grant
 from trtllm_deploy.node.protocol.gateway_api import ADAPTER_PID
-from trtllm_deploy.node.serving.gateway import config, haproxy, tls
+from trtllm_deploy.node.serving.gateway import config, haproxy, health, tls
 from trtllm_deploy.providers import adapter_archive
 
 from . import debian
@@ -49,24 +47,13 @@ class Proxy:
         self.on_request: Callable[[dict[str, Any]], object] = lambda _: {}  # for a sleeping model
         self.check_seconds = 0.0
         self.processes: dict[str, subprocess.Popen[bytes]] = {}
-        self._health = self._answer_checks()
+        self._health = health.answering(folder / "health.sock", self._answer)
 
-    def _answer_checks(self) -> socketserver.BaseServer:
-        def answer(line: str) -> str:
-            if line.startswith("{"):
-                return json.dumps(self.on_request(json.loads(line)))
-            time.sleep(self.check_seconds)
-            return "down" if line in self.down else "up"
-
-        class Check(socketserver.StreamRequestHandler):
-            def handle(self) -> None:
-                with contextlib.suppress(OSError):
-                    self.wfile.write(f"{answer(self.rfile.readline().decode().strip())}\n".encode())
-
-        server = socketserver.ThreadingUnixStreamServer(str(self.folder / "health.sock"), Check)
-        server.socket.listen(1024)
-        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
-        return server
+    def _answer(self, line: str) -> str:
+        if line.startswith("{"):
+            return json.dumps(self.on_request(json.loads(line)))
+        time.sleep(self.check_seconds)
+        return "down" if line in self.down else "up"
 
     def apply(self, gateway: Gateway, keys: Sequence[Grant] = ()) -> None:
         if gateway.tls_names:
