@@ -49,6 +49,7 @@ FAULTS = {
     "low-clock": Fault("the GPU's clock stays at ARG MHz under load", default="700"),
     "script": Fault("the model says and calls what the JSON in ARG lists", default="[]"),
     "record": Fault("the engine notes each request's body in bodies.jsonl"),
+    "tokenizer-by-id": Fault("a large vocabulary loads offline by its id, as old releases need"),
     "slow-stream": Fault("each token after the first takes ARG seconds", default="1"),
     "cut-stream": Fault("the engine closes each stream after its first token"),
     "garbage": Fault("every answer is a row of exclamation marks"),

@@ -52,8 +52,11 @@ def test_offline_a_large_vocabulary_does_not_load_by_its_hub_id(tmp_path, model)
     assert (reply.status_code, "no attribute 'tokenizer'" in reply.text) == (400, True)
 
 
-def test_transformers_5_loads_it_by_its_hub_id(tmp_path):
-    host = Loopback(tmp_path, "1.3.0rc28")
+@pytest.mark.parametrize("version", ["1.3.0rc28", "1.3.0rc12"])
+def test_it_loads_by_its_hub_id_with_transformers_5_or_for_an_old_release(tmp_path, version):
+    host = Loopback(tmp_path, version)
+    if version == "1.3.0rc12":
+        host.fault("tokenizer-by-id")
     with host.serving(QWEN, tokenizer=False):
         assert post(host).status_code == 200
 

@@ -18,6 +18,7 @@ unguided      guided decoding is set up, but constrains nothing
 bad-draft     no draft token is accepted
 script        the model's words and tool calls (see `model`)
 record        each request's body is added to bodies.jsonl
+tokenizer-by-id  a large vocabulary loads by its hub id, so that releases before 0.2.0 can serve
 nccl-socket   NCCL falls back to sockets although /dev/infiniband is there
 p2p-hang      a collective between one host's GPUs hangs, unless NCCL_P2P_DISABLE=1
 """

@@ -38,7 +38,7 @@ def load(
     _check_fit(arguments, config, float(gpu["compute_cap"]))
     share = memory.Share(gpu)
     share.take_for_model(sum(each["bytes"] for each in models) // arguments.ranks)
-    _phases(arguments, float(host.fault("slow-load") or LOAD_SECONDS))
+    _phases(arguments, float(host.fault("slow-load") or LOAD_SECONDS), least)
     if arguments.command == "embeddings":
         return {"config": config, "kv": share.without_kv_cache()}
     return {"config": config, "kv": share.take_for_kv_cache(arguments, models, least)}
@@ -85,7 +85,7 @@ def _address(interface: str) -> str:
     return socket.inet_ntoa(reply[20:24])
 
 
-def _phases(arguments: Arguments, seconds: float) -> None:
+def _phases(arguments: Arguments, seconds: float, least: Callable[[int], int]) -> None:
     log("Prefetching 12.82GB checkpoint files.")
     log("Loading safetensors weights in parallel")
     steps = max(round(seconds * 0.7 / 0.5), 1)
@@ -95,7 +95,7 @@ def _phases(arguments: Arguments, seconds: float) -> None:
     log("Use 1.17 GB for model weights.")
     say(f"Model init total -- {seconds * 0.7:.2f}s")
     if arguments.values.get("enable_autotuner", True):
-        _autotune()
+        _autotune(least)
     time.sleep(seconds * 0.15)
     if arguments.values.get("cuda_graph_config", {}) is not None:
         log("Creating CUDA graph instances for 1 batch sizes.")
@@ -113,9 +113,12 @@ def _local_ranks() -> int:
     return int(os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE", 1))
 
 
-def _autotune() -> None:
+def _autotune(least: Callable[[int], int]) -> None:
     cache = os.environ.get("TLLM_AUTOTUNER_CACHE_PATH")
-    if cache and Path(cache).exists():
+    is_tuned = int(bool(cache) and Path(cache).exists())
+    if least(is_tuned) != -least(-is_tuned):  # some ranks tune a collective that the others skip
+        threading.Event().wait()
+    if is_tuned:
         log(f"[Autotuner] Loading cache from {cache}")
         try:
             with Path(cache).open() as file:

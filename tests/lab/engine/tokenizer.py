@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 from typing import Any, NoReturn
 
-from . import libraries
+from . import host, libraries, weights
 from .arguments import Arguments
 from .host import Fatal, Json, log
 from .server import Refusal
@@ -49,6 +49,8 @@ def named(arguments: Arguments) -> Tokenizer | None:
 
 def of_model(arguments: Arguments) -> Tokenizer | None:
     """Loaded by the model's name as it was given. The server goes on without it."""
+    if host.fault("tokenizer-by-id") is not None:
+        return Tokenizer(arguments, weights.resolve(arguments, arguments.model))
     try:
         return Tokenizer(arguments, arguments.model)
     except Fatal as error:
