@@ -54,7 +54,9 @@ def _in_use() -> list[protocol.Container]:
     found = [each for each in sharing.in_use() if Slot(each.slot) not in heads]
     for slot in {*heads, *filter(None, map(Slot.of_container, docker.containers()))}:
         found += filter(None, [stage.staged(slot)])
-        for release in filter(None, map(system.read, (slot.trial, slot.current))):
+        status = releases.status(slot)  # after a stopped `activate`, no mark names what runs
+        running = status.release if status.phase in ("loading", "serving") else ""
+        for release in {running, system.read(slot.trial), system.read(slot.current)} - {""}:
             found.append(stage.load(releases.load(slot, release).container))
     return found
 
