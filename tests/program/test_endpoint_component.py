@@ -18,7 +18,9 @@ def test_only_the_other_hosts_get_a_login_for_the_gateway(preview_stack):
     alone = {"api", "api-routes", *with_cleanups("api-keys", "api-gateway")}
     steps = (f"spark-a-links-{each}" for each in ("keygen", "admit-spark-b", "to-spark-b"))
     assert (
-        declared() == declared(monitoring=True) == alone | {"spark-a-links", *with_cleanups(*steps)}
+        declared()
+        == declared(monitoring=True)
+        == alone | {"api-reach-spark-b", "spark-a-links", *with_cleanups(*steps)}
     )
     assert declared(models=[{"name": "chat", "model": MODEL, "hosts": ["spark-a"]}]) == alone
 

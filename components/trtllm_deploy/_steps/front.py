@@ -1,6 +1,6 @@
 """The steps of a gateway, in their order: the keys, the routes, and after the models a check.
 
-Only the last waits for a model or for another host.
+The keys and the routes wait for no model and no other host.
 """
 
 import itertools
@@ -75,20 +75,22 @@ def declare(
     if gateway.agents:
         prepared = adapter.install(owner, host, parent=parent, waits_for=prepared)
     changed = _change_gateway(owner, host, request, parent, prepared)
-    heads = dict.fromkeys(each.hosts[0] for each in replicas if each.hosts[0] is not host)
-    earlier = [changed, *(linking.between(host, head) for head in heads)]
+    earlier = {
+        head.name: changed if head is host else _reach(owner, host, head, changed, parent)
+        for head in dict.fromkeys(each.hosts[0] for each in replicas)
+    }
     if not isinstance(checked, pulumi.Output):  # else one model may be an argument of another
-        for step in earlier:
-            order.goes_first("routes", host.name, step)
+        for name, step in earlier.items():
+            order.goes_first("routes", name, step)
 
     ready = pulumi.Output.all(*(each.ready for each in replicas))
     routed = Step(
         f"{owner}-routes",
         host,
         "routes",
-        when_known(_routed, upstreams, [each.running for each in replicas]),
+        when_known(_routed, upstreams, [not each.demand and each.running for each in replicas]),
         parent=parent,
-        waits_for=ready.apply(lambda _: earlier),
+        waits_for=ready.apply(lambda _: list(earlier.values())),
         after=[stamp(request)],
     )
     bound = changed.result["address"] if gateway.listen else address
@@ -142,6 +144,20 @@ def _change_gateway(
     return Step(name, host, "gateway", request, parent=parent, after=after, job="gateway")
 
 
+def _reach(owner: str, on: Host, head: Host, gateway: Step, parent: pulumi.Resource) -> Step:
+    """Fails if the link does not work, before a replica is changed that nobody could then use."""
+    name, linked = f"{owner}-reach-{head.name}", linking.between(on, head)
+    return Step(
+        name,
+        on,
+        "link-await",
+        {"host": head.name},
+        parent=parent,
+        waits_for=[gateway, linked],
+        after=[head.login.apply(lambda login: login.host.address)],
+    )
+
+
 def _upstream(replica: Replica, on: Host) -> pulumi.Input[protocol.Upstream]:
     head = replica.hosts[0]
     return when_known(protocol.Upstream, head.name, replica.slot, replica.port, head is not on)
@@ -159,6 +175,8 @@ def _route(
             list(aliases),
             replica.any_name,
             paused=not running,
+            on_demand=replica.demand is not None,
+            demand=replica.demand or protocol.Demand(),
             context_length=can.prompt_length,
             task=can.task,
             messages_api=can.messages_api,

@@ -5,13 +5,15 @@ An Endpoint is declared after its hosts and models, so they learn of its steps t
 which resolve once the program has declared everything.
 """
 
+from collections.abc import Callable
 from typing import Literal
 
 import pulumi
 
-from .inputs import shared
+from .inputs import once_declared, shared
 
 Stage = Literal["keys", "routes"]
+Steps = list[tuple[str, pulumi.Resource]]  # each with the name of a host
 
 
 def goes_first(stage: Stage, host: str, step: pulumi.Resource) -> None:
@@ -20,22 +22,20 @@ def goes_first(stage: Stage, host: str, step: pulumi.Resource) -> None:
 
 def keys(unless: str = "") -> pulumi.Output[list[pulumi.Resource]]:
     """For `depends_on`. It is empty if the host named `unless` has a gateway of its own."""
-    return _later("keys", unless)
+    return _later("keys", lambda steps: [] if unless in dict(steps) else [*dict(steps).values()])
 
 
-def routes() -> pulumi.Output[list[pulumi.Resource]]:
-    """For `depends_on`: the steps after which a replica gets requests as soon as it is ready."""
-    return _later("routes", "")
+def routes(head: str = "") -> pulumi.Output[list[pulumi.Resource]]:
+    """For `depends_on`: the steps after which the gateway can reach a replica on `head`."""
+    return _later("routes", lambda steps: [step for host, step in steps if head in (host, "")])
 
 
-def _steps(stage: Stage) -> list[tuple[str, pulumi.Resource]]:
+def _steps(stage: Stage) -> Steps:
     return shared(f"first {stage}", [])
 
 
-def _later(stage: Stage, unless: str) -> pulumi.Output[list[pulumi.Resource]]:
+def _later(
+    stage: Stage, choose: Callable[[Steps], list[pulumi.Resource]]
+) -> pulumi.Output[list[pulumi.Resource]]:
     steps = _steps(stage)
-
-    def known(_: None) -> list[pulumi.Resource]:
-        return [] if unless in dict(steps) else [step for _, step in steps]
-
-    return pulumi.Output.from_input(None).apply(known)
+    return once_declared(lambda: choose(steps))

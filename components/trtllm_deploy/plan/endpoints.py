@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..node import protocol
-from ..node.protocol import Grant, Route
+from ..node.protocol import Demand, Grant, Route
 from ..settings.access import Gateway, KeyLimits
 
 
@@ -20,11 +20,20 @@ def routes(replicas: Sequence[Route]) -> list[Route]:
             aliases=list(dict.fromkeys(alias for each in same for alias in each.aliases)),
             any_name=all(each.any_name and each.name == name for each in replicas),
             paused=all(each.paused for each in same),
+            on_demand=any(each.on_demand and not each.paused for each in same),
+            demand=_together([each.demand for each in same]),
             context_length=min(each.context_length for each in same),
             messages_api=all(each.messages_api for each in same),
         )
         merged.append(route)
     return merged
+
+
+def _together(replicas: Sequence[Demand]) -> Demand:
+    """The replicas of a model sleep and wake as one."""
+    gpus = dict.fromkeys(gpu for each in replicas for gpu in each.shares)
+    shares = {gpu: sum(each.shares.get(gpu, 0) for each in replicas) for gpu in gpus}
+    return Demand(shares, max(each.idle_seconds for each in replicas))
 
 
 def request(

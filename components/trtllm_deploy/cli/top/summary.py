@@ -21,8 +21,11 @@ _MODEL: Reducers = {
 _HOST: Reducers = dict.fromkeys(("memory_available_bytes", "memory_bytes"), max)
 _GPU: Reducers = dict.fromkeys(
     (
-        *("gpu_busy_ratio", "gpu_memory_used_bytes", "gpu_memory_bytes"),
-        *("gpu_temperature_celsius", "gpu_power_watts"),
+        "gpu_busy_ratio",
+        "gpu_memory_used_bytes",
+        "gpu_memory_bytes",
+        "gpu_temperature_celsius",
+        "gpu_power_watts",
     ),
     max,
 )

@@ -74,6 +74,8 @@ def render(report: Json, width: int) -> Group:
 def _model_rows(moment: Json) -> dict[str, tuple[Text, Json]]:
     def state(model: Json) -> Text:
         serving, others = int(model["replica_serving"] or 0), set(model["phases"]) - {"serving"}
+        if model["phases"] == ["asleep"]:
+            return Text("asleep", "dim")
         words = ", ".join([f"{serving}/{model['replicas']} serving", *sorted(others)])
         return Text(words, "green" if serving == model["replicas"] else "red")
 

@@ -61,10 +61,9 @@ class Engine:
             self._take(records, connections["busy"] + connections["silent"])
 
     def _connections(self) -> Counter[str]:
-        listing = system.run(
-            *("nsenter", "--target", str(self.pid), "--net"),
-            *("ss", "-HOtin", "state", "established", "sport", "=", f":{self.port}"),
-        )
+        inside = ["nsenter", "--target", str(self.pid), "--net"]
+        connections = ["ss", "-HOtin", "state", "established", "sport", "=", f":{self.port}"]
+        listing = system.run(*inside, *connections)
         return Counter(map(_state, listing.splitlines()))
 
     def _count_finished(self) -> float:

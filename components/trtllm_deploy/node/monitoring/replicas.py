@@ -7,9 +7,8 @@ from ..artifacts import holds
 from ..host import jobs, system, systemd
 from ..protocol import Sample, Slot
 from ..serving import releases, stage
+from ..serving.links import reports
 from .iterations import Engine
-
-LONGEST_DIAGNOSIS = 1500
 
 
 def release(slot: Slot) -> protocol.Release:
@@ -23,7 +22,9 @@ def supervisor(slot: Slot, labels: dict[str, str]) -> Iterator[Sample]:
     if status.phase != "gave-up" and not systemd.is_active(unit):
         status.phase, status.detail = "stopped", f"start it with `sudo systemctl start {unit}`"
     serving = status.phase == "serving" and not status.overdue
-    yield Sample("replica_wanted", systemd.is_enabled(unit) and not _is_changing(slot), labels)
+    sleeps = status.on_demand and status.phase not in ("serving", "stopped", "gave-up")
+    wanted = systemd.is_enabled(unit) and not sleeps and not _is_changing(slot)
+    yield Sample("replica_wanted", wanted, labels)
     yield Sample("replica_serving", serving, labels)
     yield Sample("replica_phase", 1, labels | {"phase": status.phase})
     yield Sample("replica_restarts_total", status.restarts, labels)
@@ -39,15 +40,12 @@ def _is_changing(slot: Slot) -> bool:
 
 
 def diagnosis(status: releases.Status) -> str:
-    """Leaves out the lines that are quoted from the engine's log, which could hold a prompt."""
-    lines = [each for each in status.failure.splitlines() if not each.startswith((" ", "Found:"))]
-    if lines:
-        lines[0] = f"Last failure: {lines[0]}"
+    lines = [f"Last failure: {failure}"] if (failure := reports.last_failure(status)) else []
     if status.phase != "serving":
         lines.insert(0, ": ".join(filter(None, (f"Phase {status.phase}", status.detail))))
     elif status.overdue:
         lines.insert(0, "The server is up, but has stopped answering the supervisor's probe")
-    return "\n".join(lines)[:LONGEST_DIAGNOSIS]
+    return "\n".join(lines)
 
 
 class Load:

@@ -7,7 +7,7 @@ METRIC_PREFIX = "trtllm_deploy_"
 ALERT_RECEIVER = "alerts"  # Alertmanager's, for all but the heartbeat
 # A name that ends in _total is a counter. The others are gauges.
 METRICS = {
-    "replica_wanted": "1 unless `running` is false or `pulumi up` is changing the replica.",
+    "replica_wanted": "1 unless the replica is paused, sleeps or wakes, or `up` is changing it.",
     "replica_serving": "1 if the replica answers the supervisor's probe.",
     "replica_phase": "1, with the supervisor's `phase`.",
     "replica_restarts_total": "Failed runs of the current release.",

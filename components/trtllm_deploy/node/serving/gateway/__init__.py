@@ -7,3 +7,4 @@ from ...protocol import paths
 
 # HAProxy's working folder, with its configuration, certificate and sockets. For root only.
 FOLDER = paths.GATEWAY_DATA / "haproxy"
+SOCKET = FOLDER / "health.sock"  # on which the unit answers HAProxy

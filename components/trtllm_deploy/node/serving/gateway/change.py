@@ -86,8 +86,6 @@ def routes(request: protocol.Routed) -> None:
 
 
 def _prove(upstream: Upstream) -> None:
-    if upstream.remote:
-        near_end.require(upstream.host)
     if not system.wait(lambda: upstream.id in health.up(), 30):
         raise Failure(
             f"The replica on {upstream.name} has stopped taking requests. "

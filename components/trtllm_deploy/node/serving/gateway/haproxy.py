@@ -1,6 +1,7 @@
 """Starts, reloads and replaces HAProxy's containers, and cuts no stream in doing so."""
 
 import contextlib
+import csv
 import socket
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,6 +33,11 @@ class Instance:
     def is_up(self) -> bool:
         # A master that is still starting may take the question and never answer it.
         return "Uptime" in self._ask("@1 show info", seconds=1)
+
+    def backends(self) -> dict[str, dict[str, str]]:
+        """The statistics of each backend, by name."""
+        rows = csv.DictReader(self._ask("@1 show stat -1 2 -1", seconds=5).splitlines())
+        return {row["# pxname"]: row for row in rows if "# pxname" in row}
 
     def reload(self) -> None:
         """A new worker takes the listeners. The old one ends with its last stream."""

@@ -13,10 +13,10 @@ from ...protocol import Upstream, paths
 from ...protocol.errors import Failure
 from .. import releases
 from ..links import reports
-from . import FOLDER, state
+from . import SOCKET, state
+from .sleepers import Sleepers
 
 NAME = "trtllm-gateway-health"
-SOCKET = FOLDER / "health.sock"
 VERSION = paths.GATEWAY_DATA / "version"  # of `node`, in the running unit
 UNIT = systemd.service_text(
     "Health checks and tunnels of the trtllm-deploy gateway",
@@ -36,7 +36,7 @@ def start() -> None:
         systemd.start_service(state.PART, NAME, UNIT)
         return
     system.remove(VERSION)
-    with answering(SOCKET, Checks().answer) as stand_by:
+    with answering(SOCKET, Checks(Sleepers()).answer) as stand_by:
         systemd.stop(NAME)
         systemd.start_service(state.PART, NAME, UNIT)
         started = system.wait(lambda: system.read(VERSION) == version, 30)
@@ -68,18 +68,19 @@ def answering(path: Path, answer: Callable[[str], str]) -> socketserver.BaseServ
 
 
 class Checks:
-    """Answers HAProxy's health checks, each of which is an upstream's id."""
+    """Answers HAProxy: a health check is an upstream's id, and a waiting request is JSON."""
 
-    def __init__(self) -> None:
-        self._up: set[str] = set()
-        self._expires = 0.0
+    def __init__(self, sleepers: Sleepers) -> None:
+        self._sleepers, self._up, self._expires = sleepers, set[str](), 0.0
 
     def answer(self, question: str) -> str:
+        if question.startswith("{"):
+            return self._sleepers.answer(question)
         if time.monotonic() > self._expires:
             with contextlib.suppress(Failure):
                 self._up = up()
-            self._expires = time.monotonic() + reports.PAUSE
-        return "up" if question in self._up else "down"
+            self._expires = time.monotonic() + reports.PAUSE / 2
+        return "up" if question in self._up - self._sleepers.closed else "down"
 
 
 def up() -> set[str]:
@@ -94,7 +95,9 @@ def up() -> set[str]:
 
 def gateway_health() -> None:
     """The unit's main process."""
-    answering(SOCKET, Checks().answer)
+    sleepers = Sleepers()
+    answering(SOCKET, Checks(sleepers).answer)
+    threading.Thread(target=sleepers.keep, daemon=True).start()
     system.write(VERSION, paths.NODE.resolve().name)
     renewal = time.monotonic() + 60
     while True:

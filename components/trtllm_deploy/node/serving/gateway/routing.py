@@ -27,6 +27,6 @@ def with_leaving(
             aliases = [each for each in route.aliases if each not in names]
             any_name = route.any_name and not any(each.any_name for each in planned)
             routes[route.name] = replace(
-                route, upstreams=leaving, aliases=aliases, any_name=any_name
+                route, upstreams=leaving, aliases=aliases, any_name=any_name, on_demand=False
             )
     return list(routes.values())

@@ -1,5 +1,7 @@
 """A link's far end: it reports this host's replicas, and keeps their ports open to the link."""
 
+import contextlib
+import json
 import os
 import select
 import sys
@@ -9,6 +11,7 @@ from dataclasses import dataclass
 from ... import protocol
 from ...host import ledger, link_key, system
 from ...protocol import paths
+from .. import wishes
 from . import reports
 from .reports import Report
 
@@ -48,7 +51,10 @@ def _permit(ports: list[int]) -> None:
 
 
 def link_report() -> None:
-    """Prints a line each second, and at once on a change, for as long as the near end answers."""
+    """Prints a line each second, and at once on a change, for as long as the near end answers.
+
+    An answer may list the on-demand slots that are to be awake.
+    """
     last, printed, answered = None, 0.0, time.monotonic()
     while (now := time.monotonic()) < answered + reports.SILENCE_SECONDS and _is_admitted():
         report = reports.here()
@@ -58,11 +64,12 @@ def link_report() -> None:
         if line != last or now > printed + 1:
             print(protocol.encode(line), flush=True)
             last, printed = line, now
-        time.sleep(reports.PAUSE)
-        if select.select([sys.stdin], [], [], 0)[0]:
-            if not os.read(sys.stdin.fileno(), 4096):
+        if select.select([sys.stdin], [], [], reports.PAUSE / (2 if report.sleepers else 1))[0]:
+            if not (answer := os.read(sys.stdin.fileno(), 4096)):
                 return
             answered = time.monotonic()
+            with contextlib.suppress(ValueError):  # most answers are an empty line
+                wishes.store(json.loads(answer))
 
 
 def _is_admitted() -> bool:

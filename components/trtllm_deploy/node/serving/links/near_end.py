@@ -48,6 +48,10 @@ def keep(part: str, hosts: list[str]) -> None:
             systemd.restart(NAME)
 
 
+def link_await(request: dict[str, str]) -> None:
+    require(request["host"])
+
+
 def require(host: str) -> None:
     """Waits until the host reports."""
     if not system.wait(lambda: reports.heard(host).is_fresh, LOGIN_SECONDS):
@@ -118,14 +122,23 @@ class Link:
         if self._reporting != number:
             ssh.kill()  # it has no streams, and must not take the sockets from the next one
             time.sleep(1)
+        sent, answered = "", 0.0
         while ports == self._ports and self._heard.is_fresh and follower.is_alive():
-            follower.join(0.2)
+            if self._closed:
+                return
+            wishes = system.read(reports.wishes_for(self._host))
+            if wishes != sent or time.monotonic() > answered + 1:
+                sent, answered = wishes, time.monotonic()
+                assert ssh.stdin
+                with contextlib.suppress(OSError, ValueError):  # it has just ended
+                    os.write(ssh.stdin.fileno(), f"{wishes}\n".encode())
+            follower.join(0.05 if wishes else 0.2)
 
     def _follow(self, ssh: "subprocess.Popen[bytes]", number: int, ports: list[int]) -> None:
-        assert ssh.stdin and ssh.stdout
+        assert ssh.stdout
         for raw in ssh.stdout:
-            if self._closed or number < self._reporting or not raw.strip():
-                continue
+            if self._closed or number < self._reporting or raw[:1] in b"[\r\n":
+                continue  # the terminal echoes our answers
             try:
                 line = protocol.decode(Line, json.loads(raw))
             except protocol.MALFORMED:  # ssh's own messages come here too
@@ -138,8 +151,6 @@ class Link:
                 report = dataclasses.replace(line.report, serving=serving)
                 self._publish(Heard(self._host, report, time.monotonic()))
             self._ports, self._reporting = line.ports, number
-            with contextlib.suppress(OSError):
-                os.write(ssh.stdin.fileno(), b"\n")
         ssh.communicate()
         if number == self._reporting and not self._closed:
             self._publish(dataclasses.replace(self._heard, at=0))

@@ -10,11 +10,23 @@ from ... import protocol
 from ...host import system
 from ...protocol import Slot, paths
 from ...protocol.errors import Failure
-from .. import releases, stage
+from .. import releases, stage, wishes
 
 FOLDER = paths.RUNTIME / "links"
 PAUSE = 0.2
+LONGEST_DIAGNOSIS = 1300
 SILENCE_SECONDS = 5  # a host that has not reported for this long gets no requests
+
+
+@dataclass(frozen=True)
+class Sleeper:
+    """A slot that loads on demand."""
+
+    phase: str
+    release: str
+    wished: bool  # whether its host has been told to have it awake
+    diagnosis: str = ""
+    load_seconds: float = 0
 
 
 @dataclass(frozen=True)
@@ -22,6 +34,7 @@ class Report:
     serving: dict[str, int]  # the port of each slot that takes requests
     slots: dict[str, list[int]]  # the ports of each slot's releases, one of which a rollback needs
     contexts: dict[str, int] = field(default_factory=dict)  # how long a prompt may be, or 0
+    sleepers: dict[str, Sleeper] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -44,7 +57,19 @@ def here() -> Report:
         releases.serving(),
         {slot.name: _ports(slot) for slot in statuses},
         {slot.name: _context(slot, each.release) for slot, each in statuses.items()},
+        {slot.name: _sleeper(slot, each) for slot, each in statuses.items() if each.on_demand},
     )
+
+
+def _sleeper(slot: Slot, status: releases.Status) -> Sleeper:
+    cause = last_failure(status) if status.phase == "failed" else ""
+    return Sleeper(status.phase, status.release, wishes.is_awake(slot), cause, status.load_seconds)
+
+
+def last_failure(status: releases.Status) -> str:
+    """Leaves out the lines that are quoted from the engine's log, which could hold a prompt."""
+    lines = [each for each in status.failure.splitlines() if not each.startswith((" ", "Found:"))]
+    return "\n".join(lines)[:LONGEST_DIAGNOSIS]
 
 
 @functools.cache  # a release never changes
@@ -66,6 +91,11 @@ def _ports(slot: Slot) -> list[int]:
 
 def file(host: str) -> Path:
     return FOLDER / f"{protocol.digest(host)}.json"
+
+
+def wishes_for(host: str) -> Path:
+    """Has the slots that are to be awake there, as a line for the link to pass on."""
+    return file(host).with_suffix(".wishes")
 
 
 def heard(host: str) -> Heard:

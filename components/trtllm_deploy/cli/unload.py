@@ -1,0 +1,3 @@
+"""`trtllm-deploy unload`"""
+
+from .load import run as run
