@@ -2,9 +2,9 @@
 
 local json = require("json")
 
-local function now()
-  local time = core.now()
-  return time.sec + time.usec / 1e6
+-- The wall clock. HAProxy's own differs between the two processes.
+local function now(txn)
+  return txn.f:date(0, "ms") / 1000
 end
 
 -- A star marks a check in progress, whose result may not have been acted on yet.
@@ -15,9 +15,9 @@ end
 
 -- A new process takes every replica to be up until it has checked it once.
 core.register_action("await_checks", { "http-req" }, function(txn)
-  local deadline = now() + 5
+  local deadline = now(txn) + 5
   for _, server in pairs(core.backends.health.servers) do
-    while is_unchecked(server) and now() < deadline do core.msleep(2) end
+    while is_unchecked(server) and now(txn) < deadline do core.msleep(2) end
   end
   txn:set_var("proc.checked", true)
 end)
@@ -32,10 +32,10 @@ end
 
 -- The health unit decides what to load, and how long a request may wait. `ticket` says which
 -- request asks, and the answer has the members of a JSON object, or none.
-local function ask_unit(ticket)
+local function ask_unit(txn, ticket)
   local id, since, model = ticket:match("^%S+ (%S+) (%S+) (.*)")
   local question = '{"model": "%s", "request": "%s", "waited": %.3f}\n'
-  local answer = exchange("health.sock", question:format(model, id, now() - tonumber(since)))
+  local answer = exchange("health.sock", question:format(model, id, now(txn) - since))
   local is_json, members = pcall(json.document, answer)
   return is_json and members or {}
 end
@@ -45,10 +45,10 @@ core.register_action("ask_for_model", { "http-req" }, function(txn)
   local ticket = txn.sf:req_fhdr("x-gateway-waiting")
   if ticket == "" then
     local model = txn.sc:json(txn:get_var("txn.model"), "utf8s")
-    ticket = ("%s %s %.3f %s"):format(txn:get_var("txn.backend"), txn.sf:uuid(), now(), model)
+    ticket = ("%s %s %.3f %s"):format(txn:get_var("txn.backend"), txn.sf:uuid(), now(txn), model)
     txn.http:req_set_header("x-gateway-waiting", ticket)
   end
-  local answer = ask_unit(ticket)
+  local answer = ask_unit(txn, ticket)
   for _, name in ipairs({ "wait", "code", "message", "retry_after" }) do
     local value = json.source(answer[name])
     if value and value ~= "null" then txn:set_var("txn.unit_" .. name, value) end
@@ -67,6 +67,6 @@ core.register_action("await_model", { "tcp-req" }, function(txn)
   repeat
     core.msleep(250)
     if not txn.req:may_recv() then return end -- the client has hung up
-  until exchange("awake.sock", is_awake):find(" 204 ") or not ask_unit(ticket).wait
+  until exchange("awake.sock", is_awake):find(" 204 ") or not ask_unit(txn, ticket).wait
   txn:set_var("txn.waited", true)
 end)
