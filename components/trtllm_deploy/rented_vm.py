@@ -82,7 +82,9 @@ class RentedVm(pulumi.ComponentResource):
         times = {"uuid": boot.id, "launched_at": None}
         meter = _Meter(MeterProvider, f"{name}-meter", account | times, child)
         self.ssh, self.hourly_price = boot.ssh, boot.hourly_price
-        self.uuid, self.launched_at = instance.id, meter.launched_at
+        # It depends on the lease too, whose delete tells a host's cleanup that the VM is ending.
+        self.uuid = combine(lambda uuid, _: str(uuid), instance.id, lease.id)
+        self.launched_at = meter.launched_at
         self.register_outputs({"ssh": self.ssh, "hourly_price": self.hourly_price})
         combine(self._warn_if_above, wanted.max_hourly_price, self.hourly_price)
 
