@@ -63,9 +63,9 @@ def test_anything_else_is_refused(started, key, command):
     assert started == []
 
 
-def test_every_question_has_a_function_behind_it():
-    for question in main.QUESTIONS:
-        assert callable(main.function(question))
+def test_every_rpc_has_a_function_behind_it():
+    for rpc in main.QUESTIONS:
+        assert callable(main.function(rpc))
 
 
 @pytest.mark.parametrize(

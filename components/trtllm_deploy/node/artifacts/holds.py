@@ -18,7 +18,7 @@ from ..host import jobs, system
 from ..protocol import paths
 
 SECONDS = 7 * 24 * 3600
-GC_SECONDS = 1800  # a question that takes a hold may have to wait this long for `gc`
+GC_SECONDS = 1800  # an RPC that takes a hold may have to wait this long for `gc`
 Key = tuple[str, str]  # an image's local name and "", or a model's id and its commit
 
 

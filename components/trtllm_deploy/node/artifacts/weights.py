@@ -120,7 +120,7 @@ def _take_what_is_near(manifest: Manifest, addresses: list[str]) -> None:
                 raise
 
 
-# The questions that another host asks.
+# The RPCs that another host calls.
 
 
 def known(request: protocol.Source) -> Manifest | None:

@@ -16,14 +16,14 @@ from ..diagnosis.messages import describe
 from ..protocol import paths
 from ..protocol.errors import Absent, Failure
 
-LINK_QUESTIONS = ("known", "offer", "expect", "settle", "has_image", "expect_image")
+LINK_RPCS = ("known", "offer", "expect", "settle", "has_image", "expect_image")
 Perform = Callable[[str, Any], object]
 
 
 def run(
     key: str,
     command: str,
-    questions: Collection[str],
+    rpcs: Collection[str],
     perform: Perform,
     awaits_image: Callable[[], bool],
 ) -> None:
@@ -33,10 +33,10 @@ def run(
             _exec("docker", "exec", "-i", container, "bash", "-c", line)
         case "link", ["replicas"]:
             _exec(str(paths.NODE), "link-report")
-        case "host", ["ask", question] if question in questions:
-            print(protocol.encode(_answer(question, perform)))
-        case "link", ["ask", question] if question in LINK_QUESTIONS:
-            print(protocol.encode(_answer(question, perform)))
+        case "host", ["ask", rpc] if rpc in rpcs:
+            print(protocol.encode(_answer(rpc, perform)))
+        case "link", ["ask", rpc] if rpc in LINK_RPCS:
+            print(protocol.encode(_answer(rpc, perform)))
         case "host" | "link", ["read-weights" | "write-weights" as program]:
             _exec(str(paths.NODE), program)
         case "host", ["save", image]:
@@ -59,8 +59,8 @@ def _exec(*argv: str) -> NoReturn:
         raise Failure(f"{argv[0]} is not installed. Install it.") from None
 
 
-def _answer(question: str, perform: Perform) -> dict[str, object]:
+def _answer(rpc: str, perform: Perform) -> dict[str, object]:
     try:
-        return {"result": perform(question, json.load(sys.stdin))}
+        return {"result": perform(rpc, json.load(sys.stdin))}
     except Exception as error:
         return {"error": describe(error), "absent": isinstance(error, Absent)}

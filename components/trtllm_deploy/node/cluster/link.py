@@ -46,7 +46,7 @@ class Group:
         return [(near, far) for near, far in pairs if near is head or head.lan]
 
     def call(self, member: Peer, function: Callable[[Any], Any], request: object) -> Any:
-        """Runs a function on a member. It must be in the forced command's table of questions."""
+        """Runs a function on a member. It must be in the forced command's table of RPCs."""
         if member is self.members[0]:
             return function(request)
         return peers.ask(member.address, function.__name__, request, seconds=40)

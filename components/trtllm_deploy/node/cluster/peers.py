@@ -26,8 +26,8 @@ class Remote:
     address: str
     routes: list[list[str]]  # an ssh command for each cable to it. The first is the usual one
 
-    def ask(self, question: str, request: object = None, seconds: float = 120) -> Any:
-        command = [*self.routes[0], "ask", question]
+    def ask(self, rpc: str, request: object = None, seconds: float = 120) -> Any:
+        command = [*self.routes[0], "ask", rpc]
         done = system.attempt(*command, stdin=protocol.encode(request), seconds=seconds)
         if done.returncode:
             said = done.stderr.strip().rpartition("\n")[2]
@@ -37,10 +37,10 @@ class Remote:
             raise (Absent if answer["absent"] else Failure)(f"On {self.name}: {answer['error']}")
         return answer["result"]
 
-    def answer(self, question: str, request: object = None, seconds: float = 120) -> Any:
+    def answer(self, rpc: str, request: object = None, seconds: float = 120) -> Any:
         """As `ask`, but None if it fails or is unreachable."""
         with contextlib.suppress(Failure):
-            return self.ask(question, request, seconds)
+            return self.ask(rpc, request, seconds)
         return None
 
 
@@ -59,8 +59,8 @@ def name(address: str) -> str:
     return member(address).name
 
 
-def ask(address: str, question: str, request: object = None, seconds: float = 120) -> Any:
-    return member(address).ask(question, request, seconds)
+def ask(address: str, rpc: str, request: object = None, seconds: float = 120) -> Any:
+    return member(address).ask(rpc, request, seconds)
 
 
 def together(actions: Iterable[Callable[[], T]]) -> list[T]:
@@ -78,7 +78,7 @@ def meanwhile(actions: Iterable[Callable[[], T]]) -> Iterator[Callable[[], list[
 
 
 def ask_all(
-    addresses: list[str], question: str, request: object = None, seconds: float = 120
+    addresses: list[str], rpc: str, request: object = None, seconds: float = 120
 ) -> list[Any]:
     """Asks every peer in parallel. The answer is None for a peer that fails or is unreachable."""
-    return together(partial(member(each).answer, question, request, seconds) for each in addresses)
+    return together(partial(member(each).answer, rpc, request, seconds) for each in addresses)
