@@ -64,7 +64,7 @@ def test_anything_else_is_refused(started, key, command):
 
 
 def test_every_rpc_has_a_function_behind_it():
-    for rpc in main.QUESTIONS:
+    for rpc in main.RPCS:
         assert callable(main.function(rpc))
 
 

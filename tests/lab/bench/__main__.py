@@ -8,7 +8,7 @@ from typing import Any
 
 from ..borrow import borrowed
 from ..system import say
-from . import agents, replicas, weights
+from . import agents, replicas, wake, weights
 from .cold import Cold
 from .measure import Reading, describe
 from .warm import Warm
@@ -29,6 +29,7 @@ ROWS = {
     "cold-4-nodes": Row(1.25, "x 2 nodes", lambda cold, _: cold.four_nodes()),
     "first-up-replicas": Row(1.25, "x one replica", lambda cold, _: replicas.first_up(cold.lab)),
     "cold-bytes-team": Row(1.05, "x one copy", lambda cold, _: cold.uplink_of_the_team()),
+    "wake": Row(2, "s over a restart", lambda _, warm: wake.wake(warm.lab, warm.runs)),
     # These three are times. Their targets are 0.7, 0.9 and 0.9 of the baseline's speed.
     "copy": Row(1.43, "x plain TCP", lambda _, warm: weights.copy(warm.pair(), "tcp")),
     "copy-ssh": Row(1.11, "x the best ssh", lambda _, warm: weights.copy(warm.pair(), "ssh")),
