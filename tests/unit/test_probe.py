@@ -164,11 +164,15 @@ def test_only_the_probes_own_lines_are_kept_out_of_the_journal(engine):
     assert not engine.probe.consumes("RuntimeError: failed at iter = 7")
 
 
-def test_a_full_queue_does_not_take_the_replica_out_of_the_gateway(engine):
+@pytest.mark.parametrize(("status", "alive"), [(200, True), (429, False)])
+def test_a_full_queue_is_no_fault_while_others_get_their_vectors(engine, status, alive):
     engine.serve()
     engine.chat = (429, {"message": "The queue is full"})
-    engine.wait_for("chat", 3)
+    engine.wait_for("chat", 2)
     assert not engine.rules.overdue
+    engine.now += rules.SHORTEST_STALL + 1
+    assert not engine.probe.consumes(f'INFO: 127.0.0.1:1 - "POST /v1/embeddings HTTP/1.1" {status}')
+    assert (engine.rules.verdict() is None) == alive
 
 
 def test_an_embedding_model_is_asked_for_a_vector(engine):

@@ -30,7 +30,7 @@ from .fields import (
     fold,
     suggest,
 )
-from .gpus import gpu_key
+from .gpus import gpu_key, gpu_named
 from .hosts import Host
 from .monitoring_options import MonitoringOptions, switch_or_block
 from .serve import Serve
@@ -153,6 +153,12 @@ class Settings(Limits):
             )
             for prefix, entry in self.written.items()
         }
+
+    @property
+    def known_gpus_per_host(self) -> int | None:
+        """A Spark has one, whatever is written."""
+        card = gpu_named(self.gpu)
+        return 1 if card and card.unified_memory else self.gpus_per_host
 
     @property
     def has_gateway(self) -> bool:

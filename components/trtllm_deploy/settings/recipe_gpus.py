@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping
 
 from .entries import ModelEntry
-from .gpus import gpu_named
 from .models import Settings
 from .recipe import Used
 
@@ -18,8 +17,7 @@ def assign(settings: Settings, used: Mapping[str, Used]) -> tuple[Settings, list
     `used` has each recipe by its keys' prefix. An embedding model is treated as a recipe for one
     GPU. The top-level `model` has no `hosts`, and so spreads over all that the stack has.
     """
-    card, errors = gpu_named(settings.gpu), []
-    per_host = 1 if card and card.unified_memory else settings.gpus_per_host
+    per_host, errors = settings.known_gpus_per_host, []
     names, models = [host.name for host in settings.hosts], []
     for prefix, entry in settings.written.items():
         recipe = used.get(prefix)

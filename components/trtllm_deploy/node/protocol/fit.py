@@ -14,8 +14,12 @@ KV_FRACTION = 0.9  # TensorRT-LLM's default share of the free memory
 
 # Config keys of models whose cache has other parts: Mamba, linear or sparse attention, and so on.
 _OTHER_STATE = {
-    *("hybrid_override_pattern", "layers_block_type", "full_attention_interval"),
-    *("index_head_dim", "block_configs", "cross_attention_layers"),
+    "hybrid_override_pattern",
+    "layers_block_type",
+    "full_attention_interval",
+    "index_head_dim",
+    "block_configs",
+    "cross_attention_layers",
 }
 
 

@@ -5,8 +5,20 @@ from dataclasses import dataclass, field
 from .sources import Hub, Source, Weights
 
 CHECKS = (
-    *("gpu", "cuda", "toolkit", "memory", "fit", "disk", "cache", "port", "model", "support"),
-    *("image", "rdma", "link", "smoke"),
+    "gpu",
+    "cuda",
+    "toolkit",
+    "memory",
+    "fit",
+    "disk",
+    "cache",
+    "port",
+    "model",
+    "support",
+    "image",
+    "rdma",
+    "link",
+    "smoke",
 )
 SHAREABLE = 0.9  # of a GPU's memory; the rest is for the driver or, on a GB10, the host
 

@@ -28,6 +28,7 @@ MARK = "?supervisor"  # lets the supervisor drop the access log lines of these r
 TOKENS = 4  # gpt-oss logs a warning for an answer that ends within its first header
 WORKING_PERCENT = 30  # a Spark's desktop takes a little of its GPU
 _ITERATION = re.compile(r"\biter = \d+, global_rank = .*?num_scheduled_requests(?::| =) (\d+)")
+_EMBEDDED = '"POST /v1/embeddings HTTP/1.1" 200'  # that server logs no iterations
 _FAULTS = (OSError, http.client.HTTPException, ValueError, LookupError, TypeError)
 
 
@@ -50,7 +51,8 @@ class Probe:
     def consumes(self, line: str) -> bool:
         """Reads a line of the engine's log, and says whether it is there only for the probe."""
         iteration = _ITERATION.search(line)
-        if iteration and int(iteration[1]) and self._is_waiting():
+        serves_others = int(iteration[1]) if iteration else _EMBEDDED in line
+        if serves_others and self._is_waiting():
             self._rules.iterated()
         return bool(iteration) or MARK in line
 
@@ -92,6 +94,8 @@ class Probe:
             self._rules.listening()
         self._asked = self._rules.clock()
         code, body = self._ask()
+        while code == http.HTTPStatus.TOO_MANY_REQUESTS and not self._ended.wait(0.5):
+            code, body = self._ask()  # a full queue is no fault: we go on waiting for our turn
         if self._chats and NO_CHAT_TEMPLATE.search(body.decode(errors="replace")):
             self._chats = False
             code, body = self._ask()
@@ -102,9 +106,8 @@ class Probe:
             return
         if works:
             self._rules.generated()
-            return
-        self.last_answer = f"HTTP {code} {body.decode(errors='replace')[:400]}"
-        if code != http.HTTPStatus.TOO_MANY_REQUESTS:  # a full queue is no fault
+        else:
+            self.last_answer = f"HTTP {code} {body.decode(errors='replace')[:400]}"
             self._rules.refused()
 
     def _ask(self) -> tuple[int, bytes]:
