@@ -88,7 +88,7 @@ def deploy(settings: Settings, secrets: Secrets) -> dict[str, pulumi.Input[Any]]
     else:
         expose = Open() if settings.expose == "open" else None
         outputs["endpoint"] = endpoint.reach("", expose, first.machine, replica, served[0]).url
-    if replica.any_name:  # the tunnel of a stack with `model` leads to its engine
+    if not api or (replica.any_name and settings.expose == "lan"):  # there, it needs no key
         outputs["tunnel"] = combine(endpoint.tunnel, replica.port, first.host.login)
     if settings.monitoring:
         monitoring = Monitoring(

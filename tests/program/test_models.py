@@ -243,3 +243,14 @@ def test_a_model_that_moves_starts_before_another_takes_its_room(preview, monkey
     preview(program, answers)
     assert ("x-activate" in waits["y-activate"]) == (not swap)
     assert "y-activate" not in waits["x-activate"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "port"),
+    [({}, 8000), ({"gateway": {"agents": True, "port": 9000}}, 9000), ({"expose": "lan"}, 8000)],
+)
+def test_the_tunnel_leads_to_an_endpoint_on_loopback(preview_stack, monkeypatch, settings, port):
+    monkeypatch.setattr("trtllm_deploy.stack.combine", lambda _, first, *__: first)
+    monkeypatch.setattr("trtllm_deploy.endpoint.combine", lambda _, first, *__: first)
+    preview_stack("Pulumi.h100.yaml", KEY, **settings)
+    assert preview_stack.outputs["tunnel"] == port
