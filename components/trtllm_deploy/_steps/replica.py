@@ -214,7 +214,7 @@ class _Steps:
             pairs = zip(hosts, found, strict=True)
             return combine(_joined, *(host.makes_way(each) for host, own in pairs for each in own))
 
-        first: list[Resources] = [order.routes(), obstacles.apply(making_way)]
+        first: list[Resources] = [order.routes(self.head.name), obstacles.apply(making_way)]
 
         def declare(verb: str, waits_for: Resources, after: Input[str]) -> Step:
             return Step(
