@@ -79,8 +79,8 @@ PROGRAMS = {
     "write-weights": "artifacts.shipping",
     "pull-early": "artifacts.images",
 }
-# Questions are the verbs that the head may call on a peer, through the forced command.
-QUESTIONS = {
+# RPCs are the verbs that another host may call, through the forced command.
+RPCS = {
     "ports": "cluster.link",
     "check_tcp": "cluster.link",
     "drops_full_packets": "cluster.link",
@@ -121,12 +121,12 @@ def main(verb: str, arguments: list[str]) -> int:
 
 
 def function(name: str) -> Any:
-    module = importlib.import_module(f".{(VERBS | PROGRAMS | QUESTIONS)[name]}", __package__)
+    module = importlib.import_module(f".{(VERBS | PROGRAMS | RPCS)[name]}", __package__)
     return getattr(module, name.replace("-", "_"))
 
 
 def perform(name: str, request: Any) -> Any:
-    """Calls a verb or a question, with the request decoded to the type in its signature."""
+    """Calls a verb or an RPC, with the request decoded to the type in its signature."""
     kind = typing.get_type_hints(function(name)).get("request")
     try:
         return function(name)(protocol.decode(kind, request)) if kind else function(name)()
@@ -150,7 +150,7 @@ def gate(key: str, command: str = "") -> None:
     from .artifacts import images
     from .cluster import forced_command
 
-    forced_command.run(key, command, QUESTIONS, perform, images.is_awaited)
+    forced_command.run(key, command, RPCS, perform, images.is_awaited)
 
 
 def _answer(verb: str, arguments: list[str]) -> None:
