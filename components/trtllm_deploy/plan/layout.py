@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..node import protocol
-from ..settings import Findings, ModelEntry, Settings, gpu_named
+from ..settings import Findings, ModelEntry, Settings
 from ..settings.fields import suggest
 from . import placement, server
 from .placement import Placed
@@ -62,7 +62,7 @@ def plan(settings: Settings) -> Plan:
     errors, heads = made.found.errors, Counter[tuple[str, str]]()
     for key, entry in settings.entries.items():
         try:
-            for own, hosts in _split(entry, names, _gpus_per_host(settings)):
+            for own, hosts in _split(entry, names, settings.known_gpus_per_host):
                 placed = placement.place(own, hosts, heads[entry.name, hosts[0]])
                 heads[entry.name, hosts[0]] += 1
                 made.replicas.append(placed)
@@ -79,11 +79,6 @@ def plan(settings: Settings) -> Plan:
             )
     errors[:] = dict.fromkeys(errors)
     return made
-
-
-def _gpus_per_host(settings: Settings) -> int | None:
-    card = gpu_named(settings.gpu)
-    return 1 if card and card.unified_memory else settings.gpus_per_host
 
 
 def _split(
