@@ -23,9 +23,8 @@ MODELS = [
 def wake(lab: Lab, runs: int) -> Reading:
     """Each request has to put the other model to sleep first, as a restart has to stop its own."""
     say("deploying two models that exclude each other")
-    stack, head = lab.up("gpt-oss"), lab.hosts[0]
-    kept = {key: stack.settings()[key] for key in ("hosts", "gpu", "image")}
-    stack.configure(**dict.fromkeys(stack.settings()) | kept | {"models": MODELS})
+    stack, head = lab.up("library"), lab.hosts[0]
+    stack.configure(models=MODELS)
     measure.up(stack)
     url, names = f"http://127.0.0.1:{team.PORT}/v1", itertools.cycle("ab")
 
