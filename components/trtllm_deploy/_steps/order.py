@@ -25,9 +25,9 @@ def keys(unless: str = "") -> pulumi.Output[list[pulumi.Resource]]:
     return _later("keys", lambda steps: [] if unless in dict(steps) else [*dict(steps).values()])
 
 
-def routes(head: str = "") -> pulumi.Output[list[pulumi.Resource]]:
+def routes(head: str) -> pulumi.Output[list[pulumi.Resource]]:
     """For `depends_on`: the steps after which the gateway can reach a replica on `head`."""
-    return _later("routes", lambda steps: [step for host, step in steps if head in (host, "")])
+    return _later("routes", lambda steps: [step for host, step in steps if host == head])
 
 
 def _steps(stage: Stage) -> Steps:
