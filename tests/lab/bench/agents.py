@@ -8,10 +8,7 @@ import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from trtllm_deploy.node.protocol import Slot
-
 from .. import team
-from ..system import write
 from . import measure
 from .endpoint import CHAT, Team, first_token
 from .measure import Reading
@@ -58,17 +55,14 @@ def latency(pair: Team) -> Reading:
     idle = pair.resident()
     with pair.stack.trying(gateway={"agents": True}):
         measure.up(pair.stack)
-    draining = pair.other.path(str(Slot("chat").draining))
-    write(draining, "")  # so that both go to the same engine
-    time.sleep(2)
     bodies = requests(1)
     with (
+        pair.chat_on_the_head_only(),
         contextlib.closing(measure.connect(pair.head, team.PORT)) as gateway,
         contextlib.closing(measure.connect(pair.head, pair.ports["chat"])) as engine,
     ):
         calls = [(engine, CHAT, bodies[CHAT]), *((gateway, *each) for each in bodies.items())]
         rounds = [[first_token(*call) for call in calls] for _ in range(REQUESTS * pair.runs)]
-    draining.unlink()
     direct, *through = map(statistics.median, zip(*rounds, strict=True))
     added = {f"{x.split('/')[2]}_ms": ms - direct for x, ms in zip(bodies, through, strict=True)}
     lost, busy = pair.open_streams(team.PORT, requests(60)["/v1/messages"], "/v1/messages", STREAMS)
@@ -93,7 +87,8 @@ def affinity(pair: Team) -> Reading:
     with ThreadPoolExecutor(CONVERSATIONS) as pool:
         list(pool.map(converse, range(CONVERSATIONS)))
     time.sleep(1)
-    log = pair.head.ssh(f"sudo journalctl -t trtllm-gateway -o cat -n {CONVERSATIONS * TURNS}")
+    journal = "journalctl -t trtllm-gateway -o cat | grep completion_tokens | tail -n"
+    log = pair.head.ssh(f"{journal} {CONVERSATIONS * TURNS}")
     visits = collections.defaultdict(list)
     for line in map(json.loads, log.stdout.splitlines()):
         visits[line["completion_tokens"]].append(line["replica"])

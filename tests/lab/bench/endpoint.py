@@ -8,7 +8,7 @@ import json
 import resource
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from trtllm_deploy.node.protocol import Slot
 
@@ -41,14 +41,22 @@ class Team:
 
     def latency(self) -> Reading:
         """The worse of a replica on the gateway's host and one that it reaches by its tunnel."""
-        draining = self.other.path(str(Slot("chat").draining))
-        write(draining, "")  # so that every request for chat stays on the gateway's host
-        time.sleep(2)
         added = functools.partial(self._added, REQUESTS * self.runs)
-        (local, direct), (remote, _) = added(self.head, "chat"), added(self.other, "small")
-        draining.unlink()
+        with self.chat_on_the_head_only():
+            (local, direct), (remote, _) = added(self.head, "chat"), added(self.other, "small")
         raw = {"same_host_ms": local, "other_host_ms": remote, "direct_ms": direct}
         return Reading(max(local, remote), raw)
+
+    @contextlib.contextmanager
+    def chat_on_the_head_only(self) -> Iterator[None]:
+        draining = self.other.path(str(Slot("chat").draining))
+        write(draining, str(time.time() + 3600))  # when the mark expires
+        try:
+            time.sleep(2)
+            yield
+        finally:
+            draining.unlink()
+            time.sleep(2)
 
     def _added(self, count: int, host: Host, model: str) -> tuple[float, float]:
         """What the gateway adds to the median first token, and the median of direct calls."""
