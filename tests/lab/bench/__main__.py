@@ -2,6 +2,8 @@
 
 import argparse
 import json
+import sys
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -98,7 +100,18 @@ def judge(name: str, reading: Reading) -> dict[str, Any]:
     }
 
 
+def attempt(name: str, cold: Cold, warm: Warm) -> dict[str, Any]:
+    """A row that fails does not end the others."""
+    try:
+        return judge(name, ROWS[name].read(cold, warm))
+    except Exception as error:
+        say(traceback.format_exc())
+        return {"name": name, "met": False, "error": str(error).partition("\n")[0] or repr(error)}
+
+
 def line(result: dict[str, Any]) -> str:
+    if "error" in result:
+        return "{name:<18} FAILED  {error}".format(**result)
     verdict = "met" if result["met"] else "MISSED"
     figures = "{name:<18}{value:>7.2f}  target {target:<5g}{unit:<18}".format(**result)
     return f"{figures}{verdict:<8}{describe(result['raw'])}"
@@ -111,9 +124,10 @@ def main() -> None:
         cold, warm = Cold(lab, options.transfer), Warm(lab, options.runs)
         for name in (name for name in ROWS if name in options.only):
             say(f"measuring {name}")
-            results.append(judge(name, ROWS[name].read(cold, warm)))
+            results.append(attempt(name, cold, warm))
             say(line(results[-1]))
     print(json.dumps(results, indent=2) if options.json else "\n".join(map(line, results)))
+    sys.exit(any("error" in each for each in results))
 
 
 if __name__ == "__main__":
