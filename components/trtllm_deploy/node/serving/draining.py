@@ -25,7 +25,10 @@ def stop(slot: Slot, unit: str) -> None:
 
 @contextlib.contextmanager
 def drained(slot: Slot, unit: str) -> Iterator[None]:
-    """For stopping or restarting a slot's unit. The slot gets no new requests meanwhile."""
+    """For stopping or restarting a slot's unit. A gateway sends it no new requests meanwhile.
+
+    With no gateway, new ones keep coming, and this waits for a moment in which none is open.
+    """
     try:
         if releases.status(slot).phase in ("serving", "stopping") and systemd.is_active(unit):
             with contextlib.suppress(Failure):  # a damaged release must not keep it running
@@ -36,7 +39,8 @@ def drained(slot: Slot, unit: str) -> Iterator[None]:
 
 
 def _drain(slot: Slot) -> None:
-    jobs.progress(f"Waiting for the open requests of {slot.name or 'the model'} to end")
+    name = slot.name or "the model"
+    jobs.progress(f"Waiting up to {DRAIN_SECONDS // 60} min for the open requests of {name} to end")
     # The mark expires, so that a process that is killed here cannot hide a serving slot for ever.
     system.save(slot.draining, time.time() + NOTICE_SECONDS + DRAIN_SECONDS + 30)
     if has_gateway():
