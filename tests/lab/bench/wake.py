@@ -44,4 +44,4 @@ def wake(lab: Lab, runs: int) -> Reading:
             time.sleep(75)  # over two turns
     say(str(tally))
     counts = {"answered": tally.answered, "lost": len(tally.failures)}
-    return Reading(raw["wake_s"] - raw["restart_s"], raw | counts)
+    return Reading(raw["wake_s"] - raw["restart_s"], raw | counts, not tally.failures)

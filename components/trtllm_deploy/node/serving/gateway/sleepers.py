@@ -4,7 +4,6 @@ import json
 import socket
 import threading
 import time
-from collections import defaultdict
 from typing import Any
 
 from ...diagnosis.messages import describe
@@ -30,6 +29,7 @@ class Sleepers:
     def __init__(self) -> None:
         self.closed: set[str] = set()  # the upstreams that are to get no new requests
         self._scheduler, self._asked, self._any_awake = Scheduler(), threading.Event(), True
+        self._has_wishes = False
 
     def answer(self, question: str) -> str:
         answer = self._scheduler.answer(json.loads(question), time.monotonic())
@@ -50,8 +50,7 @@ class Sleepers:
 
     def _step(self, routes: list[Route]) -> bool:
         """Returns whether a model is being woken or put to sleep."""
-        if not routes:
-            self.closed = set()
+        if not (routes or self._has_wishes):
             return False
         heard = {each.host: each.report for each in reports.everyone() if each.is_fresh}
         here = reports.here()
@@ -61,21 +60,16 @@ class Sleepers:
             return report.sleepers.get(upstream.slot) if report else None
 
         replicas = {r.name: list(filter(None, map(sleeper, r.upstreams))) for r in routes}
-        traffic = _traffic(routes) if self._any_awake else {}
+        traffic = _traffic(routes) if routes and self._any_awake else {}
         models = self._scheduler.step(routes, replicas, traffic, time.monotonic())
         self._any_awake = any(each.awake for each in models.values())
-        wanted, closed = defaultdict[str, list[str]](list), set()
-        for route in routes:
-            model = models[route.name]
-            for each in route.upstreams:
-                host = each.host if each.remote else ""
-                wanted[host] += [each.slot] if model.awake else []
-                if model.closed or not model.awake:
-                    closed.add(each.id)
-        self.closed = closed
-        wishes.store(wanted.pop("", []))
-        for host in wanted.keys() & heard.keys():
-            system.write(reports.wishes_for(host), json.dumps(wanted[host]))
+        known = [(models[r.name], each) for r in routes for each in r.upstreams if sleeper(each)]
+        self.closed = {each.id for model, each in known if model.closed or not model.awake}
+        wishes.store({each.slot: model.awake for model, each in known if not each.remote})
+        for host in heard:
+            own = [(each.slot, model.awake) for model, each in known if each.host == host]
+            system.write(reports.wishes_for(host), json.dumps(own))
+        self._has_wishes = bool(routes)
         return any(m.asked or m.closed or (m.occupies and not m.routed) for m in models.values())
 
 

@@ -51,7 +51,7 @@ def wanted(planned: Gateway, before: State | None, *, port: int | None = None) -
         addresses=addresses,
         needs_key=planned.needs_key or grants is None,
         tls_names=names if planned.tls_names else [],
-        routes=[_with_context(each, here) for each in routes],
+        routes=[_as_running(each, here) for each in routes],
     )
     return State(planned, gateway, grants or [])
 
@@ -68,10 +68,19 @@ def _is_there(upstream: Upstream, here: Report) -> bool:
     return not report or upstream.port in report.slots.get(upstream.slot, ())
 
 
-def _with_context(route: Route, here: Report) -> Route:
-    """The plan knows only the settings. The hosts also know the model's own context length."""
-    known = [r.contexts.get(each.slot) for each in route.upstreams if (r := _report(each, here))]
-    return replace(route, context_length=min(filter(None, known), default=route.context_length))
+def _as_running(route: Route, here: Report) -> Route:
+    """Promises only what the running releases can do, which lag the plan during a change.
+
+    Only the hosts know a model's own context length.
+    """
+    heard = [(each.slot, _report(each, here)) for each in route.upstreams]
+    known = [can for slot, report in heard if report and (can := report.capabilities.get(slot))]
+    lengths = [each.prompt_length for each in known if each.prompt_length]
+    return replace(
+        route,
+        context_length=min(lengths, default=route.context_length),
+        messages_api=route.messages_api and all(each.messages_api for each in known),
+    )
 
 
 def write(state: State) -> dict[str, str]:

@@ -53,7 +53,7 @@ def _permit(ports: list[int]) -> None:
 def link_report() -> None:
     """Prints a line each second, and at once on a change, for as long as the near end answers.
 
-    An answer may list the on-demand slots that are to be awake.
+    An answer may list the on-demand slots, each with whether it is to be awake.
     """
     last, printed, answered = None, 0.0, time.monotonic()
     while (now := time.monotonic()) < answered + reports.SILENCE_SECONDS and _is_admitted():
@@ -69,7 +69,7 @@ def link_report() -> None:
                 return
             answered = time.monotonic()
             with contextlib.suppress(ValueError):  # most answers are an empty line
-                wishes.store(json.loads(answer))
+                wishes.store(dict(json.loads(answer)))
 
 
 def _is_admitted() -> bool:

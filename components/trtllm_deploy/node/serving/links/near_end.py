@@ -132,7 +132,7 @@ class Link:
                 assert ssh.stdin
                 with contextlib.suppress(OSError, ValueError):  # it has just ended
                     os.write(ssh.stdin.fileno(), f"{wishes}\n".encode())
-            follower.join(0.05 if wishes else 0.2)
+            follower.join(0.05 if wishes.strip("[]") else 0.2)
 
     def _follow(self, ssh: "subprocess.Popen[bytes]", number: int, ports: list[int]) -> None:
         assert ssh.stdout

@@ -9,6 +9,7 @@ from pathlib import Path
 from ... import protocol
 from ...host import system
 from ...protocol import Slot, paths
+from ...protocol.capabilities import Capabilities
 from ...protocol.errors import Failure
 from .. import releases, stage, wishes
 
@@ -33,7 +34,7 @@ class Sleeper:
 class Report:
     serving: dict[str, int]  # the port of each slot that takes requests
     slots: dict[str, list[int]]  # the ports of each slot's releases, one of which a rollback needs
-    contexts: dict[str, int] = field(default_factory=dict)  # how long a prompt may be, or 0
+    capabilities: dict[str, Capabilities] = field(default_factory=dict)  # of what each runs now
     sleepers: dict[str, Sleeper] = field(default_factory=dict)
 
 
@@ -56,14 +57,15 @@ def here() -> Report:
     return Report(
         releases.serving(),
         {slot.name: _ports(slot) for slot in statuses},
-        {slot.name: _context(slot, each.release) for slot, each in statuses.items()},
+        {slot.name: can for slot in statuses if (can := _able(slot, statuses[slot].release))},
         {slot.name: _sleeper(slot, each) for slot, each in statuses.items() if each.on_demand},
     )
 
 
 def _sleeper(slot: Slot, status: releases.Status) -> Sleeper:
     cause = last_failure(status) if status.phase == "failed" else ""
-    return Sleeper(status.phase, status.release, wishes.is_awake(slot), cause, status.load_seconds)
+    wished = wishes.is_awake(slot, otherwise=status.phase in ("waiting", "loading", "serving"))
+    return Sleeper(status.phase, status.release, wished, cause, status.load_seconds)
 
 
 def last_failure(status: releases.Status) -> str:
@@ -73,12 +75,12 @@ def last_failure(status: releases.Status) -> str:
 
 
 @functools.cache  # a release never changes
-def _context(slot: Slot, identity: str) -> int:
+def _able(slot: Slot, identity: str) -> Capabilities | None:
     with contextlib.suppress(Failure):  # it has not started yet
         release = releases.load(slot, identity)
         own = stage.load(release.container).model.context
-        return release.server.capabilities.within(own).prompt_length
-    return 0
+        return release.server.capabilities.within(own)
+    return None
 
 
 def _ports(slot: Slot) -> list[int]:
@@ -94,7 +96,7 @@ def file(host: str) -> Path:
 
 
 def wishes_for(host: str) -> Path:
-    """Has the slots that are to be awake there, as a line for the link to pass on."""
+    """Has the wishes for its on-demand slots, as a line for the link to pass on."""
     return file(host).with_suffix(".wishes")
 
 
