@@ -37,7 +37,7 @@ def _measure(deployment: Deployment, head: str) -> tuple[list[Json], list[str]]:
         seconds = _SECONDS_PER_HOST * len(deployment.hosts)
         links = remote_node.call(session, "measure-links", seconds=seconds)["links"]
         status = remote_node.call(session, "status")
-    supervisors = (slot["supervisor"] for slot in (status, *status["slots"].values()))
+    supervisors = (slot["supervisor"] for slot in status["slots"].values())
     warnings = [each for it in filter(None, supervisors) for each in it["warnings"]]
     return (
         [_judged(each) for each in protocol.decode(list[protocol.LinkSpeed], links)],
