@@ -19,7 +19,7 @@ def assign(host, load="onDemand", port=PORT):
 
 
 def wish(host, *slots):
-    host.write(paths.RUNTIME / "awake.json", json.dumps(slots))
+    host.write(paths.RUNTIME / "awake.json", json.dumps({"a": "a" in slots}))
     host.sleep(2)
 
 
@@ -110,6 +110,25 @@ def test_it_wakes_for_good_once_it_is_to_run_always(head):
     assign(head, "always")
     head.sleep(3)
     assert head.serving(PORT)
+
+
+def test_it_serves_on_until_the_gateway_knows_that_it_loads_on_demand(head):
+    assign(head, "always")
+    head.path(paths.RUNTIME / "awake.json").unlink()
+    head.sleep(3)
+    assign(head)
+    head.sleep(3)
+    assert phase(head) == "serving"
+    wish(head)
+    assert phase(head) == "asleep"
+
+
+def test_it_sleeps_on_once_it_has_left_the_stack(head):
+    head.verb("assign", protocol.Assign(protocol.Assignment()))
+    head.sleep(3)
+    head.reboot()
+    head.sleep(3)
+    assert (phase(head), len(head.docker.starts)) == ("asleep", 1)
 
 
 def test_a_peer_that_was_away_when_it_fell_asleep_loses_its_rank_later(world):

@@ -47,7 +47,7 @@ class Supervisor:
     def __init__(self, slot: Slot, identity: str) -> None:
         self.slot, release = slot, releases.load(slot, identity)
         self.server, self.container = release.server, stage.load(release.container)
-        self.waking = waking.Waking(slot)
+        self.waking = waking.Waking(slot, on_demand=releases.status(slot).on_demand)
         self.waking.is_wanted()
         self.published, before = releases.Status(), releases.status_of(slot, identity)
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()

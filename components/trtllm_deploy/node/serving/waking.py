@@ -2,9 +2,8 @@
 
 import time
 
-from .. import protocol
 from ..host import jobs, system, systemd
-from ..protocol import Place, Slot
+from ..protocol import ALWAYS, ON_DEMAND, Place, Slot
 from . import sharing, wishes
 
 POLL_SECONDS = 0.05
@@ -12,19 +11,24 @@ RECHECK_SECONDS = 1  # of what only an `up` changes
 
 
 class Waking:
-    def __init__(self, slot: Slot) -> None:
+    def __init__(self, slot: Slot, *, on_demand: bool) -> None:
+        """`on_demand` is what the slot was when its supervisor last ran."""
         self._slot, self._checked = slot, -float("inf")
         self._awake = False
-        self.on_demand = self.on_trial = False
+        self.on_demand, self.on_trial = on_demand, False
 
     def is_wanted(self) -> bool:
         """Once a release on trial has been woken, it runs until `activate` has seen it generate."""
         if time.monotonic() > self._checked + RECHECK_SECONDS:
             self._checked = time.monotonic()
-            self.on_demand = sharing.wanted(Place(self._slot.name)).load == protocol.ON_DEMAND
+            # One that has left the stack stays as it was, until it is removed.
+            was = Place(self._slot.name, load=ON_DEMAND if self.on_demand else ALWAYS)
+            self.on_demand = sharing.wanted(was).load == ON_DEMAND
             self.on_trial = self.on_demand and self._is_on_trial()
         held = self._awake and self.on_trial
-        self._awake = not self.on_demand or held or wishes.is_awake(self._slot)
+        self._awake = (
+            not self.on_demand or held or wishes.is_awake(self._slot, otherwise=self._awake)
+        )
         return self._awake
 
     def _is_on_trial(self) -> bool:
