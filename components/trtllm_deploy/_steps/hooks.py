@@ -81,23 +81,27 @@ class Relay:
         user = protocol.digest(name)
         return Route(user, self._address.apply(connection), login, credentials, claim)
 
-    def attend(self, step: str, route: Route, job: str | None) -> pulumi.ResourceHookBinding | None:
-        """The hooks for the step of this name."""
-        if pulumi.runtime.is_dry_run():
-            return None
-        self._steps[step] = route, job
-        return self._hooks
+    def attend(
+        self, step: str, route: Route, job: str | None, more: pulumi.ResourceHookBinding | None
+    ) -> pulumi.ResourceHookBinding:
+        """The hooks for the step of this name. `more` has others, for before the step.
 
-    @functools.cached_property
-    def _hooks(self) -> pulumi.ResourceHookBinding:
-        before = pulumi.ResourceHook("trtllm-log-in", self._before)
-        after = pulumi.ResourceHook("trtllm-report", self._after)
+        A preview gets them too, though it runs none. For each resource whose hooks differ from
+        those in state, Pulumi would serialise the whole state once more.
+        """
+        self._steps[step] = route, job
+        before, after = self._hooks
         return pulumi.ResourceHookBinding(
-            before_create=[before],
-            before_update=[before],
+            before_create=[*((more and more.before_create) or ()), before],
+            before_update=[*((more and more.before_update) or ()), before],
             after_create=[after],
             after_update=[after],
         )
+
+    @functools.cached_property
+    def _hooks(self) -> tuple[pulumi.ResourceHook, pulumi.ResourceHook]:
+        hook = pulumi.ResourceHook
+        return hook("trtllm-log-in", self._before), hook("trtllm-report", self._after)
 
     async def _before(self, args: pulumi.ResourceHookArgs) -> None:
         route, job = self._steps[args.name]
@@ -136,11 +140,11 @@ class Relay:
         return runner
 
     async def _listen(self) -> None:
-        from ..ssh import relay  # slow to import
+        from ..ssh import relay_server  # slow to import
 
         address = await self._address.future()
         assert address
-        self._opened.enter_context(relay.listening(address, self._run))
+        self._opened.enter_context(relay_server.listening(address, self._run))
         self._closer = asyncio.ensure_future(self._close_at_the_end())
 
     async def _close_at_the_end(self) -> None:

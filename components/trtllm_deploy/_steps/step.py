@@ -59,8 +59,8 @@ class Step(remote.Command):
 
     It has no `delete` and no `triggers`: Pulumi deletes a replaced resource last, which would
     remove the new thing, and never deletes a failed one. It runs again when its request or
-    anything in `after` changes; `waits_for` only sets the order. `in_preview` has hooks that run in
-    a preview, and only then.
+    anything in `after` changes; `waits_for` only sets the order. `in_preview` has hooks that run
+    before the step, in a preview too.
     """
 
     def __init__(
@@ -96,7 +96,7 @@ class Step(remote.Command):
             opts=pulumi.ResourceOptions(
                 parent=parent,
                 depends_on=_joined(waits_for),
-                hooks=hooks.relay().attend(name, host.route, job) or in_preview,
+                hooks=hooks.relay().attend(name, host.route, job, in_preview),
             ),
         )
 

@@ -146,7 +146,7 @@ class Session(contextlib.AbstractContextManager["Session"]):
         return ["ssh", "-S", str(self._control), *own, *arguments, *self._route]
 
     def _start(self, command: list[str], **given: Any) -> "subprocess.Popen[bytes]":
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         return subprocess.Popen(command, env=os.environ | self._offer.env, **(pipes | given))
 
     def _is_open(self) -> bool:
