@@ -50,7 +50,7 @@ def destroys_both_formats(old, version):
     """Ends with a `destroy` that is the first thing that today's code does to a stack."""
     old.stack.destroy()
     assert [old.left_behind(host) for host in old.hosts] == [set()] * len(old.hosts)
-    with released.code(old.stack, version) as theirs:
+    with released.code(old.stack, version, old.hosts) as theirs:
         theirs.up()
     old.stack.destroy()
     assert [old.left_behind(host) for host in old.hosts] == [set()] * len(old.hosts)
@@ -64,7 +64,7 @@ def deploy(lab):
         old.stack.configure(**settings)
         if key:
             old.stack.secret("apiKey", key)
-        with released.code(old.stack, version) as theirs:
+        with released.code(old.stack, version, old.hosts) as theirs:
             theirs.up()
         return old
 

@@ -7,10 +7,11 @@ import contextlib
 import dataclasses
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from .borrow import borrowed
+from .host import Host
 from .stack import Stack
 from .system import CHECKOUT, cached, run, write
 from .team import KEY
@@ -45,12 +46,16 @@ def configure(stack: Stack, version: str) -> None:
 
 
 @contextlib.contextmanager
-def code(stack: Stack, version: str) -> Iterator[Stack]:
+def code(stack: Stack, version: str, hosts: Sequence[Host]) -> Iterator[Stack]:
     """The stack as a user of the release runs it."""
     program = stack.project / "__main__.py"
     program.unlink()
     program.symlink_to(source(version) / program.name)
+    for host in hosts:  # these releases cannot load most tokenizers offline
+        host.fault("tokenizer-by-id")
     yield dataclasses.replace(stack, env={"PYTHONPATH": str(source(version) / "components")})
+    for host in hosts:
+        host.clear("tokenizer-by-id")
     program.unlink()
     program.symlink_to(CHECKOUT / program.name)
 
@@ -59,13 +64,17 @@ def record(version: str, *names: str) -> None:
     with borrowed("released") as lab:
         for name in names or ("spark", "h100", "gpt-oss", "team"):
             configure(stack := lab.up(name), version)
-            with code(stack, version) as old:
+            with code(stack, version, lab.hosts) as old:
                 old.up()
-            state = stack.export()
-            for resource in state["deployment"]["resources"]:
-                for key in OF_THIS_MACHINE:
-                    resource.pop(key, None)
-            write(RECORDS / version / f"{name}.json", json.dumps(state) + "\n")
+            write(RECORDS / version / f"{name}.json", exported(stack))
+
+
+def exported(stack: Stack) -> str:
+    state = stack.export()
+    for resource in state["deployment"]["resources"]:
+        for key in OF_THIS_MACHINE:
+            resource.pop(key, None)
+    return json.dumps(state) + "\n"
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ import node
 from node import main
 for module in pkgutil.walk_packages(node.__path__, "node."):
     importlib.import_module(module.name)
-for verb in main.VERBS | main.PROGRAMS | main.QUESTIONS:
+for verb in main.VERBS | main.PROGRAMS | main.RPCS:
     typing.get_type_hints(main.function(verb))
     print(verb)
 """

@@ -1,6 +1,7 @@
 """Reaches a machine, claims it for this stack, and installs `node` on it."""
 
 import dataclasses
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -81,15 +82,15 @@ def claim(
     login = identity.login.apply(lambda stored: protocol.decode(Login, stored))
     access = {"login": identity.login, "credentials": credentials}
 
-    whole = {"claim": stack_claim.of_part("host", name, purge=purge), "rented": rented}
-    cleanup = _Cleanup(
-        CleanupProvider,
-        f"{name}-cleanup",
-        access | whole | {"intent": "", "serial": None},
-        pulumi.ResourceOptions(
-            parent=parent, deleted_with=None if lease is None else _RentedVm(lease)
-        ),
-    )
+    vm = None if lease is None else _RentedVm(lease)
+    whole = {
+        "claim": stack_claim.of_part("host", name, purge=purge),
+        "rented": vm is not None and vm.urn.apply(operator.not_),  # and its end cannot be told
+        "intent": "",
+        "serial": None,
+    }
+    options = pulumi.ResourceOptions(parent=parent, deleted_with=vm)
+    cleanup = _Cleanup(CleanupProvider, f"{name}-cleanup", access | whole, options)
     held = cleanup.claim.apply(lambda stored: protocol.decode(protocol.Claim, stored))
     drift = {"claimId": held.apply(lambda it: it.id), "serial": None}
     epoch = _Drift(DriftProvider, f"{name}-drift", access | drift, child).serial
@@ -110,7 +111,7 @@ def claim(
 
 
 class _RentedVm(DependencyResource):
-    """Stands for the RentedVm's instance that a lease comes from. Its URN is empty without one.
+    """Stands for the resource whose delete terminates a RentedVm. For another VM its URN is empty.
 
     A VM that is being terminated is not cleaned, so that no failure there keeps it billing.
     """
@@ -123,6 +124,6 @@ class _RentedVm(DependencyResource):
     def urn(self) -> pulumi.Output[str]:
         async def find() -> str:
             urns = [await each.urn.future() or "" for each in await self._lease.resources()]
-            return next((each for each in urns if "dynamic/trtllm:Instance::" in each), "")
+            return next((each for each in urns if "dynamic/trtllm:Lease::" in each), "")
 
         return pulumi.Output.from_input(find())

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import pulumi
-from pulumi import dynamic
 from pulumi_command import remote
 
 from ..node import protocol
@@ -130,15 +129,3 @@ class Cleanup(Provided):
             hooks=hooks,
         )
         super().__init__(CleanupProvider, name, host.access | props, options)
-
-
-class Dynamic(dynamic.Resource, module="trtllm", name="Dynamic"):
-    def __init__(
-        self,
-        provider: dynamic.ResourceProvider,
-        name: str,
-        host: Host,
-        props: dict[str, Any],
-        opts: pulumi.ResourceOptions,
-    ) -> None:
-        super().__init__(provider, name, host.access | props, opts)
