@@ -35,6 +35,7 @@ UNIT = systemd.service_text(
 WANTED = paths.STATE / "linked"  # for each part of the ledger, the hosts that it needs
 VERSION = reports.FOLDER / "version"  # of `node`, in the running unit
 LOGIN_SECONDS = 20
+DENIED_SECONDS = 10  # sshd shuts an address out if its logins fail more often than every 5 s
 PIDFD_GETFD = 438  # the system call's number on x86-64 and arm64
 
 
@@ -121,7 +122,7 @@ class Link:
         system.wait(lambda: self._reporting == number or not follower.is_alive(), LOGIN_SECONDS)
         if self._reporting != number:
             ssh.kill()  # it has no streams, and must not take the sockets from the next one
-            time.sleep(1)
+            time.sleep(DENIED_SECONDS if "denied" in self._heard.problem else 1)
         sent, answered = "", 0.0
         while ports == self._ports and self._heard.is_fresh and follower.is_alive():
             if self._closed:
