@@ -7,7 +7,8 @@ import os
 import pytest
 
 from trtllm_deploy.node import main, protocol
-from trtllm_deploy.node.host import docker
+from trtllm_deploy.node.cluster import group
+from trtllm_deploy.node.host import authorized_keys, docker, system
 from trtllm_deploy.node.protocol import paths
 from trtllm_deploy.node.protocol.errors import Absent, Failure
 
@@ -88,3 +89,12 @@ def test_an_answer_tells_the_head_whether_waiting_may_help(monkeypatch, capsys, 
     monkeypatch.setattr("sys.stdin", io.StringIO(protocol.encode(protocol.Pull("org/image:1"))))
     main.gate("host", "ask has_image")
     assert json.loads(capsys.readouterr().out) == answer
+
+
+def test_joining_and_leaving_a_group_keeps_a_links_key():
+    link = f'restrict,command="{paths.NODE} gate link" ssh-ed25519 LINK\n'
+    system.write(authorized_keys.path(), link)
+    lines = [f'restrict,{group.FORCED_COMMAND}{use}" ssh-ed25519 KEY\n' for use in ("mpi", "host")]
+    for wanted in (lines, lines, []):
+        group.authorize(wanted)
+        assert authorized_keys.path().read_text() == "".join([*wanted, link])

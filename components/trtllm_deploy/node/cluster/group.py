@@ -51,6 +51,8 @@ def authorize(lines: list[str]) -> None:
     """Replaces the group's lines in authorized_keys."""
     if lines:
         ledger.note("group", "authorized", authorized_keys.path(), *lines)
-    authorized_keys.replace(FORCED_COMMAND, lines)
+    for use in ("host", "mpi"):  # a link's line has the same forced command, and stays
+        mark = f'{FORCED_COMMAND}{use}"'
+        authorized_keys.replace(mark, [line for line in lines if mark in line])
     if not lines:
         ledger.forget("authorized", authorized_keys.path())
