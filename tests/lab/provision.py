@@ -150,6 +150,10 @@ def _spark(root: Path) -> None:
     shutil.copy(SOURCE / "guest/lab-port-speed.service", root / "lib/systemd/system")
     _enable(root, "lab-port-speed.service")
     write(root / "etc/dgx-release", 'DGX_NAME="DGX Spark"\nDGX_SWBUILD_VERSION="7.2.3"\n')
+    # On a real host NetworkManager's own udev rule, 85-nm-unmanaged.rules, says this. With no udev
+    # it would take containers' interfaces off their bridge.
+    unmanaged = "[device-containers]\nmatch-device=interface-name:veth*\nmanaged=0\n"
+    write(root / "etc/NetworkManager/conf.d/containers.conf", unmanaged)
     devices = ["rdma_cm", *(f"uverbs{index}" for index in range(4))]
     lines = (f"c /dev/infiniband/{device} 0666 - - - 1:3\n" for device in devices)
     write(root / "etc/tmpfiles.d/infiniband.conf", "".join(lines))
