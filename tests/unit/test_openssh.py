@@ -261,6 +261,13 @@ def test_a_login_that_nobody_approves_ends_with_the_link(approval, monkeypatch):
         says_hello()
 
 
+def test_a_link_in_a_notice_does_not_hide_why_a_login_failed(configure, monkeypatch):
+    monkeypatch.setattr(openssh, "BANNER_SECONDS", 0)
+    configure(f"ConnectTimeout 1\nProxyCommand sh -c 'echo Our terms: {URL} >&2; cat >/dev/null'")
+    with pytest.raises(Absent, match="timed out"):
+        says_hello()
+
+
 def test_a_local_program_that_hangs_ends_in_an_error():
     with pytest.raises(Failure, match="sleep did not finish"):
         local_tools.run("sleep", "60", seconds=0.05)

@@ -22,6 +22,11 @@ def approval_url(said: str) -> str:
     return "".join(re.findall(r"https://[!-~]+", said)[-1:])
 
 
+def awaited_approval(said: str) -> bool:
+    """False if the login failed for a reason of its own. A legal notice may have a link too."""
+    return not re.search(r"Permission denied|verification failed|banner exchange|channel \d", said)
+
+
 def explain(login: Login, said: str) -> Failure:
     name, host = login.name, login.host
     if "Host key verification failed" in said:

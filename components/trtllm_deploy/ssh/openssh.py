@@ -157,7 +157,7 @@ class Session(contextlib.AbstractContextManager["Session"]):
 
     def _wait_for_login(self, seconds: float) -> None:
         assert self._holder and self._holder.stdout
-        stdout, started, printed, url = self._holder.stdout.fileno(), time.monotonic(), b"", ""
+        stdout, started, printed, shown = self._holder.stdout.fileno(), time.monotonic(), b"", ""
         while (waited := time.monotonic() - started) < seconds:
             if select.select([stdout], [], [], 0.25)[0]:
                 if not (more := os.read(stdout, 4096)):
@@ -166,14 +166,13 @@ class Session(contextlib.AbstractContextManager["Session"]):
                 if READY.encode() in (printed := printed + more):  # a greeting may come first
                     return
             elif (
-                not url
-                and waited > BANNER_SECONDS
-                and (url := complaints.approval_url(self._said()))
+                waited > BANNER_SECONDS and (url := complaints.approval_url(self._said())) != shown
             ):
+                shown = url
                 print(f"{self.login.name}: to log in, open {url}", file=sys.stderr, flush=True)
-        if url:
+        if shown and complaints.awaited_approval(self._said()):
             raise Failure(
-                f"{self.login.name} did not finish the login, and asks you to open {url} in a "
+                f"{self.login.name} did not finish the login, and asks you to open {shown} in a "
                 "browser. Approve it there, and run this again."
             )
         if self._is_open():
