@@ -14,11 +14,14 @@ import threading
 from pathlib import Path
 
 import asyncssh
+import pulumi
 import pytest
 
 from lab import toolchain
 from lab.plugins import loopback, workspace
 from lab.system import wait_until, write
+from trtllm_deploy._steps import host
+from trtllm_deploy._steps.step import Step
 from trtllm_deploy.node.protocol import paths
 from trtllm_deploy.node.protocol.errors import PROGRESS
 
@@ -151,6 +154,15 @@ def test_an_up_logs_in_once_to_each_host_and_an_unchanged_one_never(project):
     assert project.logins() == before + 2
     assert "updated" not in project.up(**steps)
     assert project.logins() == before + 2
+    # Otherwise a preview serialises the whole state again for each step.
+    previewed = json.loads(ended(project.pulumi("preview", "--json", "--show-sames")))["steps"]
+    states = [(each["oldState"], each["newState"]) for each in previewed]
+    hooks = [
+        (old["resourceHooks"], new["resourceHooks"])
+        for old, new in states
+        if "stdin" in old.get("inputs", {})
+    ]
+    assert len(hooks) == len(steps) and all(old == new for old, new in hooks)
     assert project.relay()["password"] not in ended(project.pulumi("stack", "export"))
 
 
@@ -201,3 +213,18 @@ def test_a_frozen_host_ends_the_run_with_its_name_and_the_next_up_carries_on(pro
         assert "second created" in ended(up)
     assert project.relay()["port"] != port
     assert not os.path.lexists(project.relay()["agent"])
+
+
+def test_an_inline_program_frees_the_relay_for_its_next_run(project, tmp_path, monkeypatch):
+    def program():
+        plain = dict.fromkeys(["host_key", "private_key", "key_passphrase", "sudo_password"], "")
+        parent = pulumi.ComponentResource("test:index:Hosts", "hosts")
+        options = {"docker_group": False, "purge": False, "lease": None}
+        on = host.claim("b", parent=parent, ssh="b", **plain, **options)
+        Step("step", on, "do", "echo {}", parent=parent, waits_for=[on.installed])
+
+    monkeypatch.setenv("PATH", f"{project.folder}/bin:{os.environ['PATH']}")
+    stack = workspace.inline_stack(tmp_path, program)
+    stack.workspace.env_vars |= {"PATH": project.env["PATH"], "PULUMI_PYTHON_CMD": sys.executable}
+    assert stack.up().summary.resource_changes["create"] > 1
+    assert list(stack.up().summary.resource_changes) == ["same"]
