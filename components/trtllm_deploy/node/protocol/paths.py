@@ -26,7 +26,6 @@ RELEASES = CONFIG / "releases"
 CURRENT = CONFIG / "current"  # the last release that generated
 TRIAL = RUNTIME / "trial"  # the release being tried, which a reboot forgets
 LIMITS = CONFIG / "limits.json"
-GATEWAY = CONFIG / "gateway.json"
 GATEWAY_DATA = STATE / "gateway"
 LEDGER_COPY = STATE / "ledger.json"  # read if the ledger is damaged
 STATUS = STATE / "status.json"
