@@ -4,6 +4,7 @@ These need real processes, MPI or a network. test_supervisor_in_memory.py has th
 """
 
 import dataclasses
+import json
 import time
 
 import pytest
@@ -67,11 +68,40 @@ def test_stop_on_the_head_stops_every_rank_and_our_probes_leave_the_port_free(pa
     recovers(head, lambda: head.ssh("systemctl start trtllm-multinode"))
 
 
-def test_it_comes_back_after_the_worker_loses_its_power_or_its_cable(pair, spark):
+def test_busy_is_not_down_and_a_hang_that_spins_is_healed(spark):
+    """With this stallSeconds, 15 s with no answer is past both limits."""
+    stack, (head, worker) = spark.stack, spark.hosts
+    serve = {"port": 8355, "maxNumTokens": 4096}
+    stack.configure(stallSeconds=10, contextLength=32768, serve=serve)
+    assert "A prompt may have up to 32,768 tokens" in stack.up().output
+    body = {"model": "any", "messages": [{"role": "user", "content": "word " * 12000}]}
+    curl = 'curl -sf 127.0.0.1:8355/v1/chat/completions -H "Content-Type: application/json" -d "$1"'
+    assert json.loads(head.ssh(curl, json.dumps(body)).stdout)["usage"]["prompt_tokens"] > 12000
+
+    starts = len(head.starts())
+    for fault in ("busy", "long-prefill"):
+        for host in (worker, head):
+            host.fault(fault, 600)
+        deadline = time.monotonic() + 18
+        while time.monotonic() < deadline:
+            status = supervisor(head)
+            assert (status["phase"], status["overdue"]) == ("serving", False), fault
+            time.sleep(0.5)
+        for host in (head, worker):
+            host.clear()
+        wait_until(lambda: chat(head), "an answer")
+    assert len(head.starts()) == starts
+    assert "num_scheduled_requests" not in head.ssh("journalctl -u trtllm-multinode").stdout
+
+    head.fault("gpu-spin")
+    recovers(head, lambda: worker.fault("freeze-rank"), within=45)
+    head.fault("low-clock")
+    assert "700 MHz" in head.ssh("/usr/local/lib/trtllm-deploy/node status </dev/null").stdout
+
+
+def test_it_comes_back_after_the_worker_loses_its_power_or_its_cable(pair):
     """The head is told of neither, and notices only that generation has stalled."""
-    stack, (head, worker) = spark.stack, pair
-    stack.configure(stallSeconds=10)
-    stack.up()
+    head, worker = pair
     recovers(head, lambda: worker.reboot(hard=True))
 
     worker.fault("cut-fabric")
