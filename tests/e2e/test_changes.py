@@ -123,6 +123,8 @@ def test_a_change_survives_an_upgrade_and_gc_and_then_gc_frees_what_it_replaced(
     stack.configure(image=NEW, model=MODEL, speculative=None)
     before, starts = received(worker), len(head.starts())
     with stack.start_up() as up:
+        # needrestart restarts systemd too, which would fail a container that is starting just then.
+        assert any("smoke-group updated" in line for line in up.stdout)
         begun = f"ls {CACHE}/hub/*Qwen3-8B*/blobs/*.incomplete"
         wait_until(lambda: head.ssh(begun, check=False).ok, "the download to begin", 120)
         deferred = head.ssh(UPGRADE).stdout.partition("being deferred")[2]
