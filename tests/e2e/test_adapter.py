@@ -4,7 +4,6 @@ import json
 import signal
 
 import anthropic
-import httpx
 import pytest
 
 from lab.echo import HOLD, event
@@ -129,10 +128,11 @@ def test_a_client_that_hangs_up_cancels_its_generation(team, path):
     team.s.script = [[chunk({"content": "A"}), HOLD], [HOLD]]
     with team.http.stream("POST", path, json=REQUESTS[path] | {"stream": True}) as answer:
         next(answer.iter_lines())
-    wait_until(lambda: team.s.cancelled == 1, "the stream to be cancelled", 10)
-    with pytest.raises(httpx.ReadTimeout):
-        team.http.post(path, json=REQUESTS[path], timeout=2)
-    wait_until(lambda: team.s.cancelled == 2, "the request to be cancelled", 10)
+    wait_until(lambda: team.s.cancelled == 1, "the stream to be cancelled")
+    wait_until(lambda: not team.s.held, "the stream to end")
+    with team.sending(path, REQUESTS[path]):
+        wait_until(lambda: team.s.held, "the request")
+    wait_until(lambda: team.s.cancelled == 2, "the request to be cancelled")
 
 
 @each_api

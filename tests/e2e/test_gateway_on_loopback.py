@@ -16,7 +16,7 @@ import pytest
 from lab.front_door import HI, KEYS, LONG, front_door
 from lab.system import wait_until, write
 from trtllm_deploy.node.protocol.errors import Failure
-from trtllm_deploy.node.protocol.gateway import Route
+from trtllm_deploy.node.protocol.gateway import Route, certificate_file
 from trtllm_deploy.node.protocol.gateway_api import MAX_BODY
 from trtllm_deploy.node.serving.gateway import haproxy, tls
 from trtllm_deploy.settings import Gateway
@@ -142,10 +142,11 @@ def test_a_client_that_hangs_up_cancels_its_generation(team, messages):
     team.apply()
     with team.chat("org/small", messages, stream=True, user="hold") as stream:
         next(stream)
-    wait_until(lambda: team.s.cancelled == 1, "the stream to be cancelled", 5)
-    with pytest.raises(openai.APITimeoutError):
-        team.chat("org/small", messages, user="hold", timeout=1)
-    wait_until(lambda: team.s.cancelled == 2, "the request to be cancelled", 5)
+    wait_until(lambda: team.s.cancelled == 1, "the stream to be cancelled")
+    wait_until(lambda: not team.s.held, "the stream to end")
+    with team.sending("completions", {"model": "org/small", "messages": messages, "user": "hold"}):
+        wait_until(lambda: team.s.held, "the request")
+    wait_until(lambda: team.s.cancelled == 2, "the request to be cancelled")
 
 
 def test_follow_ups_reach_the_replica_that_stored_the_response_even_after_a_reload(team):
@@ -269,10 +270,11 @@ def test_the_log_and_the_metrics_count_requests_and_hold_no_secret(team):
 
 def test_tls_uses_one_ca_for_any_names(team):
     team.apply(tls_names=["127.0.0.1"])
+    first = (team.proxy.folder / certificate_file(["127.0.0.1"])).read_text()
     trusted = ssl.create_default_context(cadata=tls.authority(team.proxy.folder / "ca"))
     trusted.verify_flags |= ssl.VERIFY_X509_STRICT
     team.apply(tls_names=["localhost", "fd00::1", "127.0.0.1"])
     for host in ("127.0.0.1", "localhost"):
         with httpx.Client(verify=trusted, trust_env=False, headers=team.http.headers) as http:
             assert http.get(f"https://{host}:{team.proxy.port}/v1/models").is_success
-    assert not tls.issue(["127.0.0.1"], team.proxy.folder, team.proxy.folder / "ca")
+    assert first == tls.issue(["127.0.0.1"], team.proxy.folder, team.proxy.folder / "ca")

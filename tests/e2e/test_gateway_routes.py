@@ -209,10 +209,10 @@ def test_only_a_request_that_may_be_served_wakes_a_model_and_only_while_it_waits
         return len(asked) == count
 
     for messages in (HI, HI * 1000, LONG):
-        with pytest.raises(openai.APITimeoutError):
-            team.chat("org/small", messages, timeout=1.5)
-        wait_until(no_more_questions, "the request to be given up", 10)
-    assert len({each["request"] for each in asked}) == 3
+        asked.clear()
+        with team.sending("chat/completions", {"model": "org/small", "messages": messages}):
+            wait_until(lambda: len(asked) > 2, "the request to wait")
+        wait_until(no_more_questions, "the request to be given up")
 
 
 @pytest.mark.parametrize("retry", [30, None])

@@ -1,14 +1,16 @@
 """Two models behind the real HAProxy, with clients for them."""
 
 import contextlib
+import http.client
+import json
 import time
 from collections.abc import Iterator
 
 import httpx
-import openai
 
 from trtllm_deploy.node.protocol.gateway import Gateway, Route
 
+from . import team
 from .echo import Echo
 from .proxy import Proxy, grant
 from .system import wait_until
@@ -40,11 +42,16 @@ class FrontDoor:
         self.proxy.apply(Gateway("api", "", self.proxy.port, self.routes, **gateway), grants)
 
     def client(self, key):
-        http = httpx.Client(trust_env=False, timeout=30)
-        return openai.OpenAI(base_url=self.url, api_key=key, max_retries=0, http_client=http)
+        return team.client(self.url, key)
 
     def chat(self, model="chat", messages=HI, api=None, **more):
         return (api or self.api).chat.completions.create(model=model, messages=messages, **more)
+
+    def sending(self, path, request):
+        """A connection that has sent this request. Closing it hangs up."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.proxy.port)
+        connection.request("POST", f"/v1/{path}", json.dumps(request), dict(self.http.headers))
+        return contextlib.closing(connection)
 
     def take_down(self, *replicas):
         self.proxy.down = {each.upstream.id for each in replicas}
