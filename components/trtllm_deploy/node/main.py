@@ -31,6 +31,7 @@ VERBS = {
     "expect-image": "artifacts.images",
     "share-image": "artifacts.images",
     "begin-pull": "artifacts.images",
+    "find-image": "artifacts.images",
     "fetch": "artifacts.weights",
     "share-weights": "artifacts.weights",
     "smoke": "serving.smoke",
