@@ -159,9 +159,9 @@ def test_an_image_is_awaited_only_until_it_is_here(pair):
     assert not is_awaited()
 
 
-@pytest.mark.parametrize("ends", ["the run", "the pull", "a peer has it"])
+@pytest.mark.parametrize("ends", ["the run", "the pull"])
 def test_an_early_pull_lasts_no_longer_than_it_is_of_use(pair, ends):
-    head, peer = pair
+    head, _ = pair
 
     def slow_docker(process):
         head.sleep(60 if process.argv[1] == "pull" else 0)
@@ -177,11 +177,16 @@ def test_an_early_pull_lasts_no_longer_than_it_is_of_use(pair, ends):
         assert (pulls(head), early.returncode) == (1, None)
         if ends == "the run":
             controller.close()
-        elif ends == "a peer has it":
-            peer.docker.images.add(IMAGE)
-            pull(head, peer).result()
         assert head.wait(lambda: early.returncode == 0, 60 if ends == "the pull" else 1)
     head.sleep(60)
     noted = bool(head.module("host.ledger").read().find("image", IMAGE))
     assert (IMAGE in head.docker.images, noted) == (ends != "the run",) * 2
     assert (head.verb("begin-pull", protocol.Pull(IMAGE)) == {}) == (ends != "the run")
+
+
+def test_nothing_is_pulled_early_that_a_peer_has(pair):
+    head, peer = pair
+    assert peer.verb("find-image", protocol.Pull(IMAGE)) == {"lacking": True}
+    peer.docker.images.add(IMAGE)
+    assert peer.verb("find-image", protocol.Pull(IMAGE)) == {"lacking": False}
+    assert head.verb("begin-pull", protocol.Pull(IMAGE, [peer.name])) == {}

@@ -17,6 +17,7 @@ from .host import Host
 from .inputs import shared
 from .step import Step, combine
 
+EARLY_PEERS = 3  # each costs a step, so a larger group does without the early pull
 # Declares a pull that needs a login, after the given resources.
 LoginPull = Callable[[Sequence[pulumi.Resource]], pulumi.Resource]
 
@@ -73,10 +74,8 @@ def deliver_image(
             job=f"{verb}-{protocol.digest(name)[:8]}",  # jobs on one host need different names
         )
 
-    if workers and origin is own and not with_login:
-        # The fabric's checks take seconds more. A pull that begins now ends if they fail.
-        early, checked = combine(protocol.Pull, image), [group.head.checked]
-        Step(f"{name}-begin-pull", head, "begin-pull", early, parent=parent, waits_for=checked)
+    if 0 < len(workers) <= EARLY_PEERS and origin is own and not with_login:
+        _begin_pull(name, group, image, parent)
     if head not in origin.arrivals:
         share = combine(protocol.ShareImage, origin.request, head.name)
         earlier = [*origin.waits_for, group.usable, linking.between(origin.host, head)]
@@ -90,3 +89,29 @@ def deliver_image(
     for peer in workers:
         origin.arrivals.setdefault(peer, [*sent])
     return Pulled(fingerprint, pull, sent)
+
+
+def _begin_pull(name: str, group: Group, image: Input[str], parent: pulumi.Resource) -> None:
+    """Pulls while the fabric is checked, unless a peer has the image. It ends if a check fails."""
+    head, *workers = group.hosts
+    asked = combine(protocol.Pull, image)
+    answers = [
+        Step(
+            f"{name}-find-image-{each.name}",
+            each,
+            "find-image",
+            asked,
+            parent=parent,
+            waits_for=[each.installed],
+            after=[head.epoch],
+        ).result["lacking"]
+        for each in workers
+    ]
+
+    def request(image: str, *lacking: bool) -> protocol.Pull:
+        return protocol.Pull(
+            image, [h.name for h, no in zip(workers, lacking, strict=True) if not no]
+        )
+
+    early, checked = combine(request, image, *answers), [group.head.checked]
+    Step(f"{name}-begin-pull", head, "begin-pull", early, parent=parent, waits_for=checked)

@@ -7,13 +7,11 @@ import subprocess
 import sys
 import threading
 from functools import partial
-from pathlib import Path
 
 from .. import protocol
 from ..cluster import nearby, peers
 from ..cluster.peers import Remote
 from ..host import docker, jobs, ledger, system
-from ..protocol import paths
 from ..protocol.errors import Failure
 from . import holds, registry, transfer
 
@@ -42,7 +40,6 @@ def fetch(request: protocol.Pull, hold: str = "never staged") -> list[str]:
         note_image(request)
         try:
             for source in owners[:1]:
-                _early_mark(request.image).unlink(missing_ok=True)
                 what = f"Copying {name} from {source.name}"
                 try:
                     transfer.run(what, [*source.routes[0], "save", name], ["docker", "load"])
@@ -196,33 +193,40 @@ def expect_image(request: protocol.Pull) -> dict[str, str]:
     return {"architecture": docker.architecture()}
 
 
+def find_image(request: protocol.Pull) -> dict[str, bool]:
+    """If Docker does not answer, preflight says why, and nothing is pulled early."""
+    with contextlib.suppress(Failure):
+        return {"lacking": not any(map(docker.fingerprint, _names(request)))}
+    return {"lacking": False}
+
+
 def begin_pull(request: protocol.Pull) -> dict[str, list[str]]:
-    """Has the controller run `pull-early`, which then lasts no longer than the `up`."""
-    if docker.fingerprint(protocol.local_name(request.image)):
+    """Has the controller run `pull-early`, which then lasts no longer than the `up`.
+
+    `peers` are those that have the image. The real step copies it from one of them.
+    """
+    if request.peers or not find_image(request)["lacking"]:
         return {}
-    system.write(_early_mark(request.image), request.image)
     return {"tether": ["pull-early", request.image]}
 
 
 def pull_early(image: str) -> None:
-    """Pulls while the group is still being checked, until stdin closes or the mark is removed.
+    """Pulls while the group is still being checked, until stdin closes.
 
     Docker shares the layers under way with the pull of the real step, which reports any error.
     """
-    request, mark = protocol.Pull(image), _early_mark(image)
+    request = protocol.Pull(image)
     expect_image(request)
     with system.start(["docker", "pull", image], subprocess.DEVNULL) as process:
-        while process.poll() is None and mark.exists():
-            if select.select([sys.stdin], [], [], 0.2)[0]:
-                break
+        system.wait(lambda: process.poll() is not None or _is_closed(), PULL_SECONDS)
         process.kill()
     with holds.lock_file(protocol.local_name(image)) as file, contextlib.suppress(Failure, OSError):
         if holds.try_lock(file):  # otherwise the real step has it in hand
             _disown_if_absent(request)
 
 
-def _early_mark(image: str) -> Path:
-    return paths.RUNTIME / "pulling" / protocol.digest(image)
+def _is_closed() -> bool:
+    return bool(select.select([sys.stdin], [], [], 0)[0])
 
 
 def is_awaited() -> bool:
