@@ -126,7 +126,7 @@ def test_in_a_terminal_it_asks_and_keeps_an_existing_login(newcomer, tmp_path):
         ("is no SSH destination", "Ubuntu@gpu"),
         ("sudo password", ""),
         ("Hugging Face", "hf_canary"),
-        ("qwen3-30b-a3b", "gpt-oss-20b"),
+        ("qwen3-30b-a3b", "qwen3-235b-a22b-nvfp4"),
         ("is for gpu gb10", "qwen3-8b-fp8"),
     )
     assert "hf_canary" not in shown

@@ -6,12 +6,13 @@ from functools import partial
 
 from ...node.protocol.errors import Failure
 from ...settings.fields import fold
+from ...settings.models import OWN_KEYS
 from .. import recipes
 from ..project import Config
 from .terminal import ask, say
 
 # Left in place, these would win over the recipe.
-_REPLACED = ("recipe", "image", "model", "revision", "speculative", "serve", "options")
+_REPLACED = {fold(key) for key in ("recipe", "image", *OWN_KEYS)}
 
 
 def offer(config: Config) -> None:
