@@ -43,7 +43,7 @@ def test_each_up_checks_a_broken_fabric_again_and_destroy_leaves_nothing(lab, ne
 
 def test_destroy_after_a_killed_first_up_leaves_nothing(lab, new_spark):
     lab.internet.throttle(20)
-    new_spark.stack.kill_up(lambda: job(new_spark.head, "pull"))
+    new_spark.stack.kill_up(lambda: job(new_spark.head, "pull-*"))
     new_spark.stack.destroy()
     assert [new_spark.left_behind(host) for host in new_spark.hosts] == [set(), set()]
 
