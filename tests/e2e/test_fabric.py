@@ -1,6 +1,7 @@
 """Three Sparks: a ring with addresses that were set by hand, and then three replicas apart."""
 
 import json
+import time
 
 import yaml
 
@@ -97,7 +98,7 @@ def test_three_heads_download_once_onto_a_nas_and_another_disk(lab, journey):
 
     nas.mount(b, "/mnt/nas")
     c.ssh("mount -o remount,rw /mnt/disk")
-    before = lab.internet.uplink_bytes()
+    before, since = lab.internet.uplink_bytes(), f"@{time.time():.0f}"
     stack.up()
     shards = sum(each.size for each in Hub().snapshot(model)[1].values() if each.noise)
 
@@ -107,8 +108,8 @@ def test_three_heads_download_once_onto_a_nas_and_another_disk(lab, journey):
     image = sum(each.path.stat().st_size for each in images.tensorrt_llm("1.3.0rc12").layers)
     assert downloaded() == shards
     assert lab.internet.uplink_bytes() - before < shards + 1.5 * image
-    copied = ["write-weights" in host.ssh("journalctl -t sudo").stdout for host in (b, c)]
-    assert copied == [False, True]
+    journals = [host.ssh('journalctl -t sudo --since "$1"', since).stdout for host in (b, c)]
+    assert ["write-weights" in each for each in journals] == [False, True]
     assert lab.run("trtllm-deploy", "status", "--stack", "team").ok
     seen = c.ssh("docker exec $(docker ps -q) find /root/.cache/huggingface -maxdepth 2").stdout
     assert seen.split()[2:] == ["/root/.cache/huggingface/hub/models--nvidia--Qwen3-8B-FP8"]
