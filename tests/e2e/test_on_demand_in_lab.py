@@ -123,7 +123,7 @@ def test_after_a_power_cut_they_sleep_until_asked_for(pair, api):
     for host in pair.hosts:
         host.reboot(hard=True)
     wait_until(lambda: answers("small"), "the model that always runs", 120)
-    assert loaded(pair) == {"small"}
+    wait_until(lambda: loaded(pair) == {"small"}, "the containers from before to be removed")
     assert ask(api, "both").choices
     pair.stack.destroy()
     assert [pair.left_behind(host) for host in pair.hosts] == [set(), set()]
