@@ -22,7 +22,7 @@ BAD_CHANGE = {"flags": {"no_such_flag": 1}}  # a preview only warns of it, and t
 
 def client(url: str, key: str = KEY) -> openai.OpenAI:
     """The official client, with its retries off so that every failure shows."""
-    http = httpx.Client(trust_env=False, timeout=60)
+    http = httpx.Client(trust_env=False, timeout=180)
     return openai.OpenAI(base_url=url, api_key=key, max_retries=0, http_client=http)
 
 

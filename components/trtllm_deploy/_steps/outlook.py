@@ -44,9 +44,7 @@ def add(change: Change) -> None:
     def report(old: records.Inputs | None) -> Output[Any] | None:
         if pulumi.runtime.is_dry_run():
             return roster.apply(lambda new: _foretell(changes, old, new))
-        return (
-            None if old is None else limits.apply(lambda new: _say_new(new, old.get("limits", [])))
-        )
+        return None if old is None else combine(_say_new, limits, old.get("limits", []))
 
     value = {"roster": roster.apply(protocol.encode_request), "limits": limits}
     records.keep("trtllm-models", value, report, once_declared(lambda: [c.step for c in changes]))
