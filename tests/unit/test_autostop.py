@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import time
 from argparse import Namespace
 
 import pytest
@@ -13,7 +12,7 @@ from trtllm_deploy.cli.deployment import Deployment
 from trtllm_deploy.node import protocol
 from trtllm_deploy.node.protocol.errors import Absent, Failure
 
-LAUNCHED = time.strftime("%Y-%m-%dT%H:%M:%S+00:00", time.gmtime(time.time() - 2 * 3600 - 30))
+LAUNCHED, NOW = "1970-01-01T01:00:00+00:00", 3 * 3600
 
 
 class Stack:
@@ -41,6 +40,7 @@ class Stack:
 @pytest.fixture
 def stack(monkeypatch):
     made = Stack()
+    monkeypatch.setattr(autostop, "time", Namespace(time=lambda: NOW))
     monkeypatch.setattr(autostop, "pulumi", made.pulumi)
     monkeypatch.setattr(autostop.remote_node, "call", made.call)
     monkeypatch.setattr(Deployment, "read", made.read)
@@ -50,7 +50,7 @@ def stack(monkeypatch):
 
 def test_an_idle_stack_is_destroyed_and_its_cost_is_told(stack, capsys):
     assert (stack.run(), stack.destroyed) == (0, 1)
-    assert "a ran for 2 h 0 min at $2.50 an hour, about $5.0" in capsys.readouterr().out
+    assert "a ran for 2 h 0 min at $2.50 an hour, about $5.00." in capsys.readouterr().out
 
 
 def test_one_host_in_use_keeps_them_all(stack, capsys):
