@@ -1,5 +1,6 @@
 """What MpiGroup refuses, in a program and in a stack file, and groups side by side."""
 
+import dataclasses
 import json
 
 import pulumi
@@ -9,6 +10,7 @@ from lab.system import CHECKOUT
 from trtllm_deploy import GpuHost, MpiGroup, TrtllmContainer
 from trtllm_deploy.node import protocol
 from trtllm_deploy.plan.addressing import Wiring
+from trtllm_deploy.ssh.relay_address import Address
 
 OLD_IMAGE = "nvcr.io/nvidia/tensorrt-llm/release:1.3.0rc12"
 RING_FABRIC = {
@@ -68,12 +70,13 @@ def test_a_ring_that_up_finds_refuses_an_old_image_before_the_pull(preview):
     state = json.loads((CHECKOUT / "tests/compat/released/0.1.0/spark.json").read_text())
     resources = state["deployment"]["resources"]
     login = next(each["outputs"]["login"] for each in resources if "identity" in each["urn"])
-    created = []
+    relay, created = dataclasses.asdict(Address(20000, "agent", "", "", "")), []
 
     def outputs(resource):
         created.append(resource.name)
-        stdout = json.dumps({"mpi": "", "host": ""} if "keygen" in resource.name else {})
-        return {"layout": layout, "login": login, "serial": "0", "stdout": stdout}
+        result = {"mpi": "", "host": ""} if "keygen" in resource.name else {"lacking": True}
+        stored = {"layout": layout, "login": login, "address": relay, "serial": "0"}
+        return stored | {"stdout": json.dumps(result)}
 
     with pytest.raises(pulumi.RunError, match="cannot route over a ring"):
         preview(lambda: TrtllmContainer("t", on=group("abc"), image=OLD_IMAGE), outputs)
