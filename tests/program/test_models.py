@@ -158,7 +158,7 @@ def test_every_argument_may_be_an_output(preview):
             return pulumi.Output.from_input(self.value).future().__await__()
 
     known, late = resources(lambda value: value), resources(Later)
-    assert request(late["m-activate"]) == request(known["m-activate"])
+    assert request(late["m-activate"]) == request(known["m-activate"]) | {"planned": ""}
     assert yaml.safe_load(request(late["m-activate"])["server"]["options"])["kv_cache_config"]
     assert (
         request(late["m-preflight-a"])["servers"]
@@ -230,7 +230,8 @@ def test_a_model_that_moves_starts_before_another_takes_its_room(preview, monkey
         found = {"fingerprint": "f", "version": "1.2.1", "model": "/m"}
         found["obstacles"] = obstacles.get(resource.name[0], {})
         known = {"login": stored["h100-identity"]["login"], "serial": "0"}
-        return known | {"stdout": json.dumps(found)}
+        texts = dict.fromkeys(("agent", "host_key", "private_host_key", "password"), "")
+        return known | {"stdout": json.dumps(found), "address": texts | {"port": 1}}
 
     def program():
         for host, name in ("ay", "bx"):
