@@ -1,5 +1,6 @@
 """Stacks that name a recipe, under Pulumi's mocks."""
 
+import dataclasses
 import json
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import pytest
 
 from lab.system import CHECKOUT
 from trtllm_deploy.settings import catalog
+from trtllm_deploy.ssh.relay_address import Address
 
 SHIPPED = catalog.suitable(catalog.catalog(), None, None)
 RELEASED = min(CHECKOUT.glob("tests/*/released/*/h100.json"))
@@ -24,6 +26,8 @@ def declared(preview_stack, tmp_path, monkeypatch):
     stored = {each["urn"].rpartition("::")[2]: each.get("outputs", {}) for each in state}
 
     def answers(resource):
+        if resource.name == "trtllm-relay":
+            return {"address": dataclasses.asdict(Address.new())}
         known = {"stdout": "{}", "serial": "0"} | stored.get(resource.name, {})
         return {key: known[key] for key in ("stdout", "login", "serial", "epoch") if key in known}
 

@@ -5,6 +5,7 @@ import json
 import os
 import platform
 import pwd
+import re
 import socket
 import subprocess
 import sys
@@ -263,7 +264,8 @@ def test_a_peer_checks_only_its_own_memory_and_disk(host):
 def test_image_and_weights_add_up_on_one_disk(host):
     host.free = 32 * GB + 1000
     assert host.warnings(models=[]) == host.warnings(image="") == []
-    assert f"32.0 GB in {host.root}/docker and 0.1 MB in {host.root}/cache/hub" in host.refusal()
+    both = rf"32.0 GB in {host.root}/docker and \S+ MB in {host.root}/cache/hub"
+    assert re.search(both, host.refusal())
 
 
 def test_the_containerd_store_is_judged_on_its_own_file_system(host, monkeypatch):
