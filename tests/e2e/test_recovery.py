@@ -139,10 +139,10 @@ def test_destroy_gives_up_on_a_dead_host_and_can_be_told_to_forget_it(spark):
     started = time.monotonic()
     destroy = stack.destroy(check=False)
     assert time.monotonic() - started < 30  # the promised deadline, not a measure of speed
-    assert f"`{FORGET}=1 pulumi destroy --stack spark`" in destroy.errors[0]
+    assert f"`export {FORGET}=spark-b`" in destroy.errors[0]
     assert "Traceback" not in destroy.output
 
-    dataclasses.replace(stack, env={FORGET: "1"}).destroy()
+    dataclasses.replace(stack, env={FORGET: "spark-b"}).destroy()
     assert not stack.export()["deployment"].get("resources")
     assert spark.left_behind(head) == set()
     worker.clear()
