@@ -1,4 +1,4 @@
-"""`trtllm-deploy chat` and the readiness check, against the stand-in engine."""
+"""`trtllm-deploy chat` and the probe of `status`, against the stand-in engine."""
 
 import io
 import json
@@ -40,10 +40,10 @@ def test_passes_on_the_servers_refusal(host, capsys):
     assert "should not exceed max_num_tokens (4)" in capsys.readouterr().err
 
 
-def test_a_base_model_becomes_ready_and_chat_says_why_it_cannot(host, capsys):
+def test_a_base_model_generates_and_chat_says_why_it_cannot(host, capsys):
     (host.cache(MODEL) / "tokenizer_config.json").write_text("{}")
     with host.serving(MODEL), openai_api.connect(host.url) as client:
-        assert openai_api.wait_until_ready(client, MODEL, 30).content
+        assert openai_api.probe(client, MODEL, 30).content
         assert main(["chat", "--url", host.url, PING]) == 1
     assert "no chat template, as is usual for a base model" in capsys.readouterr().err
 
@@ -71,18 +71,14 @@ def test_explains_a_bad_address(host, capsys):
         assert error in capsys.readouterr().err
 
 
-def test_readiness_waits_for_the_load_and_leaves_the_port_free(host):
-    host.cache(MODEL)
-    host.fault("slow-load", "0.3")
+def test_the_probe_sees_whether_drafts_are_accepted_and_leaves_the_port_free(host):
     for options, drafting in ((None, False), (DRAFTS, True)):
-        with host.start(MODEL, options=options), openai_api.connect(host.url) as client:
-            assert (openai_api.wait_until_ready(client, MODEL, 30).tokens_per_step > 1) == drafting
+        with host.serving(MODEL, options=options), openai_api.connect(host.url) as client:
+            assert (openai_api.probe(client, MODEL, 30).tokens_per_step > 1) == drafting
 
 
-def test_readiness_needs_the_right_model_and_real_text(host):
+def test_the_probe_needs_real_text(host):
     with host.serving(MODEL), openai_api.connect(host.url) as client:
-        with pytest.raises(Failure, match=f"other/model was not ready.*lists {MODEL}"):
-            openai_api.wait_until_ready(client, "other/model", 0.5)
         host.fault("zombie", "empty")
         with pytest.raises(Failure, match="answered with no text"):
-            openai_api.wait_until_ready(client, MODEL, 30)
+            openai_api.probe(client, MODEL, 30)

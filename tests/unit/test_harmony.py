@@ -136,9 +136,9 @@ def test_explains_bad_input(command, arguments, files, error):
     assert error in command(*arguments, status=1, **files).err
 
 
-def test_readiness_takes_reasoning_alone_and_still_sees_drafts(url):
+def test_status_takes_reasoning_alone_and_still_sees_drafts(url):
     with openai_api.connect(url) as client:
-        reply = openai_api.wait_until_ready(client, MODEL, 30)
+        reply = openai_api.probe(client, MODEL, 30)
     assert (reply.content, reply.reasoning[:8]) == ("", THOUGHT[:8])
     assert reply.tokens_per_step > 2
 
