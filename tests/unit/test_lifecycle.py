@@ -1,5 +1,7 @@
 """Install, drift and cleanup, on an in-memory host."""
 
+from unittest import mock
+
 import pytest
 
 from lab.memory import requests
@@ -166,3 +168,17 @@ def test_sudo_with_a_password_needs_only_what_old_sudo_rs_has(host):
     assert host.verb("status")
     with pytest.raises(Failure, match=r"^h100, install: The stack"):  # with no prompt before it
         host.install("trtllm/other", password="right")
+
+
+def test_a_link_that_is_still_connected_does_not_put_its_key_back(head, before):
+    far_end, kinds = head.module("serving.links.far_end"), head.module("lifecycle.kinds")
+    head.verb("link-admit", protocol.Admit("first", "ssh-ed25519 AAAA"))
+    uninstall = kinds.systemd.uninstall
+
+    def and_the_link_sees_a_port_go(unit):
+        uninstall(unit)
+        far_end._permit([])
+
+    with mock.patch.object(kinds.systemd, "uninstall", and_the_link_sees_a_port_go):
+        clean(head)
+    assert head.snapshot() == before

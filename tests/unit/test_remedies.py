@@ -24,9 +24,11 @@ STACKS = sorted([*CHECKOUT.glob("Pulumi.*.yaml"), *CHECKOUT.glob("examples/Pulum
 KEYS = "|".join(field.alias for field in Settings.model_fields.values())
 TOKEN = "a-secret-of-enough-length"
 PRIVATE_KEY = "-----BEGIN OPENSSH PRIVATE KEY-----\nAAAA\n-----END OPENSSH PRIVATE KEY-----\n"
+SECRETS = {"sshPrivateKey": PRIVATE_KEY, "alertWebhook": "https://alerts.example.test/hook"}
 # For a setting that is named without a value. The stack must accept one of them.
 ANY_VALUE = (1, 2, 3, 4, 0.5, 4096, True, "/a/path", "org/model")
 VALUES = {
+    "hosts[].logins": [["bob"]],
     "options.moe_config.backend": ["CUTLASS", "DEEPGEMM"],
     "serve.flags": [{"log_level": "info"}],
     "serve.reasoningParser": ["qwen3"],
@@ -34,6 +36,7 @@ VALUES = {
 }
 # What a user who is given the remedy has set already.
 GIVEN = {
+    "alertWebhook": {"monitoring": True},
     "gateway": {"expose": "lan"},
     "speculative": {"speculative": {"model": "org/draft"}},
 }
@@ -45,10 +48,12 @@ def refusal(stack, path=None, value=None, secret=None):
     config = {key.removeprefix("trtllm:"): each for key, each in config.items()}
     secrets = {"massedComputeToken": TOKEN, "apiKey": TOKEN}
     if secret:
-        secrets[secret] = PRIVATE_KEY if secret == "sshPrivateKey" else TOKEN
+        secrets[secret] = SECRETS.get(secret, TOKEN)
+        config = GIVEN.get(secret, {}) | config
     if path:
         *parents, last = re.findall(r"[\w-]+", path)
         block = config = json.loads(json.dumps(GIVEN.get([*parents, last][0], {}))) | config
+        config["hosts"] = [{"name": h} if isinstance(h, str) else h for h in config["hosts"]]
         for key in parents:
             block = block[int(key)] if key.isdigit() else block.setdefault(key, {})
         block[last] = value

@@ -63,7 +63,13 @@ def _gateway() -> None:
     if (old / "root.crt").exists() and not (new / "root.crt").exists():
         system.write(new / "root.key", system.read(old / "root.key"), 0o600)
         system.write(new / "root.crt", system.read(old / "root.crt"))
-    names = ("started-with", "applied.json", "upstreams.json")
+    names = (
+        "started-with",
+        "applied.json",
+        "upstreams.json",
+        "haproxy/haproxy.image",
+        "haproxy/reader.image",
+    )
     _discard(_CADDY, paths.CONFIG / "gateway.json", *(paths.GATEWAY_DATA / each for each in names))
 
 

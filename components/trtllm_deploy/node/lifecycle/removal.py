@@ -100,9 +100,13 @@ def _remove_all(*, purge: bool) -> None:
     entries = [each for each in _entries() if each.name != str(paths.SUDOERS)]
     kinds = [name for name, kind in KINDS.items() if purge or not kind.download]
     containers = kinds.index("container")
+    # While its file is there, a connected link writes its key again whenever a port goes.
+    linked = {each.part for each in entries if each.kind == "tunnel-login"}
+    _remove([each for each in entries if each.part in linked], ["file"])
     _remove(entries, kinds[:containers])
     _remove_containers()
     _remove(entries, kinds[containers:])
+    _remove(entries, ["tunnel-login"])  # in case it was doing so just then
     files = (Path(each.name) for each in (*entries, *_entries()))
     for parent in {each.parent for each in files if each.is_absolute()}:
         for draft in parent.glob(f"{system.DRAFT}*"):  # left by a write that was killed
