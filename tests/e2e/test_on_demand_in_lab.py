@@ -40,7 +40,7 @@ def pair(lab):
 @pytest.fixture
 def api(lab, pair):
     with deployed.mended(lab), lab.network(), team.client(url(pair)) as client:
-        yield client.with_options(timeout=300)
+        yield client.with_options(timeout=90)
 
 
 def url(pair):
@@ -120,8 +120,11 @@ def test_after_a_power_cut_they_sleep_until_asked_for(pair, api):
             return ask(api, model)
         return None
 
+    assert ask(api, "near").choices and ask(api, "far").choices
     for host in pair.hosts:
-        host.reboot(hard=True)
+        host.power_off(hard=True)
+    for host in pair.hosts:
+        host.power_on()
     wait_until(lambda: answers("small"), "the model that always runs", 120)
     wait_until(lambda: loaded(pair) == {"small"}, "the containers from before to be removed")
     assert ask(api, "both").choices

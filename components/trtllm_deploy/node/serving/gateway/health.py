@@ -13,7 +13,7 @@ from ...protocol import Upstream, paths
 from ...protocol.errors import Failure
 from .. import releases
 from ..links import reports
-from . import SOCKET, state
+from . import SOCKET, haproxy, state
 from .sleepers import Sleepers
 
 NAME = "trtllm-gateway-health"
@@ -116,5 +116,7 @@ def _follow(*, renews: bool) -> None:
     with state.locked() as before:
         if before:
             wanted = state.wanted(before.planned, before)
-            if wanted != before or (renews and wanted.gateway.tls_names):
+            is_due = wanted != before or (renews and wanted.gateway.tls_names)
+            # Docker starts them at boot, and replacing them meanwhile would race with that.
+            if is_due and haproxy.MAIN.is_up() and haproxy.READER.is_up():
                 state.apply(wanted, before)

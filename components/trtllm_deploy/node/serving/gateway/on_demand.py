@@ -77,8 +77,8 @@ class Scheduler:
         """For a waiting request, and for the verbs `load` and `unload`."""
         with self._lock:
             if not (each := self._models.get(question["model"])):
-                starting = question["waited"] < ABSENCE_SECONDS or not self._has_news
-                return {"wait": True} if starting else _absent()
+                patience = ABSENCE_SECONDS if self._has_news else 6 * ABSENCE_SECONDS
+                return {"wait": True} if question["waited"] < patience else _absent()
             if question["request"] == "unload":
                 return _unload(each, question["waited"])
             if question["request"] == "load":

@@ -52,8 +52,8 @@ class Sleepers:
         """Returns whether a model is being woken or put to sleep."""
         if not (routes or self._has_wishes):
             return False
-        heard = {each.host: each.report for each in reports.everyone() if each.is_fresh}
-        here = reports.here()
+        here, everyone = reports.here(), reports.everyone()
+        heard = {each.host: each.report for each in everyone if each.is_fresh}
 
         def sleeper(upstream: Upstream) -> Sleeper | None:
             report = heard.get(upstream.host) if upstream.remote else here
@@ -66,7 +66,7 @@ class Sleepers:
         known = [(models[r.name], each) for r in routes for each in r.upstreams if sleeper(each)]
         self.closed = {each.id for model, each in known if model.closed or not model.awake}
         wishes.store({each.slot: model.awake for model, each in known if not each.remote})
-        for host in heard:
+        for host in (each.host for each in everyone):  # a silent host may come back rebooted
             own = [(each.slot, model.awake) for model, each in known if each.host == host]
             system.write(reports.wishes_for(host), json.dumps(own))
         self._has_wishes = bool(routes)

@@ -54,11 +54,13 @@ class Heard:
 
 def here() -> Report:
     statuses = {slot: releases.status(slot) for slot in releases.units()}
+    # Until its supervisor has spoken, a slot's status is the one from before the reboot.
+    current = {slot.name: slot for slot in statuses if slot.status_files[0].exists()}
     return Report(
-        releases.serving(),
+        {name: port for name, port in releases.serving().items() if name in current},
         {slot.name: _ports(slot) for slot in statuses},
         {slot.name: can for slot in statuses if (can := _able(slot, statuses[slot].release))},
-        {slot.name: _sleeper(slot, each) for slot, each in statuses.items() if each.on_demand},
+        {name: _sleeper(s, statuses[s]) for name, s in current.items() if statuses[s].on_demand},
     )
 
 
