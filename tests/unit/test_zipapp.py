@@ -27,7 +27,7 @@ for verb in main.VERBS | main.PROGRAMS | main.RPCS:
 
 def sources():
     with zipfile.ZipFile(io.BytesIO(remote_node.archive())) as archive:
-        return {name: archive.read(name) for name in archive.namelist()}
+        return {name: archive.read(name) for name in archive.namelist() if name.endswith(".py")}
 
 
 @pytest.fixture(params=[sys.executable, "python3.10"], ids=["this Python", "3.10"])
@@ -62,4 +62,5 @@ def test_every_verb_loads_even_where_the_bytecode_is_another_pythons(python, tmp
 def test_it_holds_no_dates_or_bytecode_so_that_a_teammate_sees_no_change():
     with zipfile.ZipFile(io.BytesIO(remote_node.archive())) as archive:
         assert {each.date_time[0] for each in archive.infolist()} == {1980}
-        assert archive.namelist() == sorted(name for name in sources() if name.endswith(".py"))
+        names = archive.namelist()
+    assert names == sorted(name for name in names if name.endswith((".py", ".lua")))
