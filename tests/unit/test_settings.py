@@ -82,7 +82,7 @@ def drafting(**config):
         ({"hosts": [{"name": "a", "ssh": "x"}, {"name": "A", "ssh": "y"}]}, "hosts: the name a"),
         ({"hosts": ["a", {"name": "b", "ssh": "me@a:22"}]}, "hosts: the ssh a"),
         ({"hosts": [{"name": "a", "ssh": "-v"}]}, r"hosts\[0\].ssh: write an ssh_config alias"),
-        ({"hosts": [{"name": "a", "hostKey": "ssh-rsa AAAAB3"}]}, r"hosts\[0\].hostKey: .*RSA"),
+        ({"hosts": [{"name": "a", "hostKey": "ssh-dss AAAAB3"}]}, r"hosts\[0\].hostKey: paste"),
         ({"hosts": [{**RENTED, "ssh": "b"}]}, r"hosts\[0\]: has both"),
         ({"hosts": [RENTED]}, "massedComputeToken: .*--secret"),
         (wired({"e": "10.0.0.1/24"}, {"e": "10.0.0.1/24"}), "hosts: the fabric address 10.0.0.1"),
