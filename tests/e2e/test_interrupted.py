@@ -96,8 +96,10 @@ def test_after_kill_9_ssh_ends_and_the_next_run_says_what_to_type(h100):
         pids = (cgroups.path("controller") / "cgroup.procs").read_text().split()
         names = (Path(f"/proc/{pid}/comm") for pid in pids)
         running = [each.read_text() for each in names if each.exists()]
-        return [*TMP.glob("trtllm-deploy-*"), *filter(re.compile("python|ssh").match, running)]
+        files = set(TMP.glob("trtllm-deploy-*")) - earlier
+        return [*files, *filter(re.compile("python|ssh").match, running)]
 
+    earlier = set(TMP.glob("trtllm-deploy-*"))  # `kill_up` also kills what would remove these
     stack, host = h100.stack, h100.head
     starts = len(host.starts()) + 1
     host.fault("slow-load", 4)
