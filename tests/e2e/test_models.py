@@ -134,7 +134,7 @@ def test_two_models_behind_a_gateway_and_reports_that_hold_no_secret(lab, h100):
     logs = [files.get(f"hosts/h100/logs/trtllm-model@{each['name']}.log", "") for each in models]
     assert "leaked [removed]" in "".join(logs)
     assert "CANARY" in host.ssh("journalctl -u 'trtllm-model@*'").stdout
-    assert "selftest: The stack does not have the outputs" in files["problems.txt"]
+    assert "selftest: The stack lacks outputs" in files["problems.txt"]
     assert "h100-preflight" in json.loads(files["checks.json"])
 
     host.clear()
