@@ -34,7 +34,7 @@ from ..project import Config, pulumi
 from .redaction import REMOVED, Redactor, is_secret_name
 
 _PACKAGES = ("trtllm-deploy", "pulumi", "pulumi-command", "pulumi-docker", "pydantic", "httpx")
-_CHECKING_STEP = re.compile(r"/node (preflight|link|smoke) ")
+_CHECKING_STEP = re.compile(r"/node (assign|preflight|link|smoke) ")
 
 
 @dataclasses.dataclass
