@@ -90,7 +90,7 @@ def test_a_snapshot_given_as_a_folder_brings_its_blobs(model_hub, tmp_path):
 def test_only_a_model_that_speaks_harmony_gets_its_vocabulary(model_hub):
     model = fetch(model_hub)
     system.write(cache.home() / paths.VOCABULARY, "words")
-    volume = f"{cache.home() / paths.VOCABULARY}:{Inside.CACHE}/{paths.VOCABULARY}:ro"
+    volume = f"{cache.home()}/harmony:{Inside.CACHE}/harmony:ro"
     assert volume not in view.volumes(container_of(model))
     assert volume in view.volumes(container_of(protocol.Weights(TAGGED, model.commit, True)))
 

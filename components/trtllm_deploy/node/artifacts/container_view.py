@@ -35,9 +35,9 @@ def volumes(container: protocol.Container) -> list[str]:
     mounts = {PurePosixPath(Inside.MODELS): _folder(container)}
     for weights in filter(None, (container.model, container.draft)):
         mounts.update(_mounts(weights))
-    vocabulary = cache.home() / paths.VOCABULARY
-    if container.model.harmony and vocabulary.is_file():  # only the head has it
-        mounts[PurePosixPath(Inside.CACHE, paths.VOCABULARY)] = vocabulary
+    harmony = PurePosixPath(paths.VOCABULARY).parent  # the folder, so that a repair shows at once
+    if container.model.harmony and (cache.home() / harmony).is_dir():  # only the head has it
+        mounts[Inside.CACHE / harmony] = cache.home() / harmony
     return [f"{source}:{target}:ro" for target, source in mounts.items()]
 
 
