@@ -74,6 +74,15 @@ def test_the_supervisor_gives_up_at_the_cap_and_activate_tries_again(head):
     assert head.serving()
 
 
+def test_a_repair_is_not_judged_by_a_start_that_began_before_it(head):
+    head.docker.load_seconds = 1000
+    head.docker.kill(UNIT)
+    head.sleep(2)
+    head.docker.load_seconds = 0.1
+    head.deploy(env={"RELEASE": "good"})
+    assert head.serving()
+
+
 def test_a_stopped_model_stays_stopped_after_a_reboot(head):
     head.deploy(env={"RELEASE": "good"}, running=False)
     head.reboot()

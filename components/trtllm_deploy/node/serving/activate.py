@@ -147,7 +147,12 @@ def _switch(
     unit, before = slot.unit(container.name), releases.status(slot)
     if not restart and before.release == identity and systemd.state(unit) == "active":
         system.write(slot.trial, identity)
-        return _follow(slot, unit, identity, limits, failures=before.restarts)
+        try:
+            return _follow(slot, unit, identity, limits, failures=before.restarts)
+        except Failure:
+            # That start began before this `up`, which may have repaired what it lacked.
+            if system.read(slot.current) != identity:
+                raise
     with draining.drained(slot, unit):
         jobs.progress("Stopping the old release" if systemd.is_active(unit) else "Starting")
         system.write(slot.trial, identity)
