@@ -4,6 +4,7 @@ It needs no lab: a script plays `node`, and each host is behind a TCP proxy that
 """
 
 import asyncio
+import contextlib
 import json
 import os
 import shutil
@@ -71,7 +72,8 @@ class Wire:
 
     def reset(self):
         for each in self.sockets:
-            each.shutdown(socket.SHUT_RDWR)
+            with contextlib.suppress(OSError):  # the end of the first has closed it already
+                each.shutdown(socket.SHUT_RDWR)
 
     def _accept(self):
         while True:

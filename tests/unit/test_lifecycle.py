@@ -154,7 +154,7 @@ def test_the_cache_stays_with_an_ldap_user_until_the_account_is_removed(host):
     assert owner() == "CORP\\grace"
     del host.users["CORP\\grace"]
     with pytest.raises(Failure, match="pulumi up --refresh"):
-        host.deploy()
+        host.module("artifacts.cache").home()
     host.install(user="ada")
     assert owner() == "ada"
 
