@@ -28,9 +28,14 @@ def wake(lab: Lab, runs: int) -> Reading:
     measure.up(stack)
     url, names = f"http://127.0.0.1:{team.PORT}/v1", itertools.cycle("ab")
 
+    def starts() -> int:
+        return sum(each["port"] == PORT for each in head.starts())
+
     def restart() -> None:
+        """The old engine answers until the new supervisor has replaced its container."""
+        before = starts()
         head.ssh("systemctl restart trtllm-model@plain")
-        wait_until(lambda: measure.answers(head, PORT), "the model to answer")
+        wait_until(lambda: starts() > before and measure.answers(head, PORT), "the new engine")
 
     def request() -> float:
         time.sleep(2)  # for the other model to be idle
