@@ -65,7 +65,9 @@ def latency(pair: Team) -> Reading:
         rounds = [[first_token(*call) for call in calls] for _ in range(REQUESTS * pair.runs)]
     direct, *through = map(statistics.median, zip(*rounds, strict=True))
     added = {f"{x.split('/')[2]}_ms": ms - direct for x, ms in zip(bodies, through, strict=True)}
-    lost, busy = pair.open_streams(team.PORT, requests(60)["/v1/messages"], "/v1/messages", STREAMS)
+    # As many bytes in fewer tokens, so that all the streams fit the two engines' KV caches.
+    held = requests(60)["/v1/messages"].replace(" = ", "zzz").replace('\\"', "zz")
+    lost, busy = pair.open_streams(team.PORT, held, "/v1/messages", STREAMS)
     measure.up(pair.stack)
     raw = added | {"direct_ms": direct, "more_mb": busy - idle, "lost": lost}
     return Reading(max(added.values()), raw, not lost and busy - idle < MORE_MB)
