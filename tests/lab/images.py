@@ -1,9 +1,11 @@
 """The container images that the lab's registries hold, as layers that are cached one by one."""
 
+import compileall
 import hashlib
 import inspect
 import os
 import platform
+import py_compile
 import re
 import shutil
 import struct
@@ -68,7 +70,7 @@ def tensorrt_llm(version: str) -> Image:
     layers = (
         _layer("base", [debian.image(), WHEELS, UNUSED], _base),
         _layer("programs", [PROGRAMS, authority], lambda root: _programs(root, authority)),
-        _layer("engine", contents(SOURCE / "engine"), _engine),
+        _layer("engine", [*contents(SOURCE / "engine"), sys.implementation.cache_tag], _engine),
         _layer("version", [TENSORRT_LLM, version], lambda root: _version(root, version)),
     )
     environment = [f"PATH={PATH}", "BASH_ENV=/etc/shinit_v2"]
@@ -187,7 +189,9 @@ def _programs(root: Path, authority: str) -> None:
 
 def _engine(root: Path) -> None:
     ignore = shutil.ignore_patterns("__pycache__")
-    shutil.copytree(SOURCE / "engine", root / "opt/lab/engine", ignore=ignore)
+    folder = shutil.copytree(SOURCE / "engine", root / "opt/lab/engine", ignore=ignore)
+    unchecked = py_compile.PycInvalidationMode.UNCHECKED_HASH
+    compileall.compile_dir(folder, ddir="/opt/lab/engine", quiet=1, invalidation_mode=unchecked)
 
 
 def _version(root: Path, version: str) -> None:
