@@ -27,8 +27,8 @@ from importlib import resources
 from ....protocol.gateway import Gateway, Grant
 from . import frontend, reader
 
-READER_FILES = ("reader.cfg", "json.lua", "request.lua", "waiting.lua")
-_SCRIPTS = (*READER_FILES[1:], "usage.lua")
+READER_FILES = ("reader.cfg", "json.lua", "request.lua", "usage.lua", "waiting.lua")
+_SCRIPTS = READER_FILES[1:]
 
 
 def files(gateway: Gateway, keys: Sequence[Grant]) -> dict[str, str]:

@@ -42,7 +42,6 @@ def choose(routes: Sequence[Route]) -> Iterator[str]:
 
 def backend(route: Route) -> Iterator[str]:
     yield from reader.ASK_FOR_USAGE
-    yield "filter lua.count_tokens"
     yield "http-request set-var(txn.unasked) req.hdr(x-gateway-unasked)"
     yield f"http-response set-header x-gateway-context {route.context_length}"
     yield f"http-response set-header x-gateway-holder %[srv_name,crc32,and({_31_BITS})]"

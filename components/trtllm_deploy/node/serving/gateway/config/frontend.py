@@ -33,9 +33,7 @@ global
   tune.bufsize {2 * _SMALL_BODY}
   max-spread-checks 1ms
   localpeer gateway
-{reader.LUA}\
-  lua-load-per-thread usage.lua
-
+{reader.LUA}
 # A process that is replaced hands its rates and conversations to the new one.
 peers reload
   peer gateway unix@peers.sock

@@ -16,6 +16,7 @@ RETURN_SOCKET, WAITING_SOCKET = "read.sock", "waiting.sock"
 LUA = """\
   lua-prepend-path ./?.lua
   lua-load-per-thread request.lua
+  lua-load-per-thread usage.lua
   lua-load-per-thread waiting.lua
 """
 _ERRORS = "\n  ".join(refusals.OF_HAPROXY)
@@ -33,7 +34,7 @@ defaults
   {_ERRORS}
 """
 ASK_FOR_USAGE = (
-    "filter lua.ask_for_usage",
+    "filter lua.usage",
     "http-request set-var(txn.insert_at) req.hdr_val(x-gateway-insert-at)",
     "http-request del-header x-gateway-insert-at",
 )

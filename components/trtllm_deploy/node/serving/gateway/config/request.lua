@@ -2,7 +2,6 @@
 
 local json = require("json")
 
-local ASK_FOR_USAGE = ',"stream_options":{"include_usage":true,"continuous_usage_stats":true}'
 local OPENING_ROLES = { system = true, developer = true, user = true }
 local TRUE = { ["true"] = true, ["1"] = true, t = true, y = true, yes = true, on = true }
 
@@ -65,28 +64,3 @@ core.register_action("read_request", { "http-req" }, function(txn)
   end
   if txn.f:req_body_len() > 1 << 20 then collectgarbage() end
 end)
-
--- A stream has no usage unless its request asks. So this adds a last member that does, which the
--- engine reads in place of the client's own. usage.lua takes the extra figures out of the answer.
-local AskForUsage = { id = "ask for usage", flags = filter.FLT_CFG_FL_HTX }
-AskForUsage.__index = AskForUsage
-
-function AskForUsage:new()
-  return setmetatable({}, AskForUsage)
-end
-
-function AskForUsage:http_headers(txn, message)
-  self.offset = not message:is_resp() and txn:get_var("txn.insert_at")
-  if not self.offset then return end
-  local length = txn.f:req_hdr_val("content-length")
-  if length then message:set_header("content-length", tostring(length + #ASK_FOR_USAGE)) end
-  filter.register_data_filter(self, message.channel)
-end
-
--- The whole body is in the buffer, since it has just been read.
-function AskForUsage:http_payload(_, message)
-  assert(message:insert(ASK_FOR_USAGE, self.offset) == #ASK_FOR_USAGE)
-  filter.unregister_data_filter(self, message.channel)
-end
-
-core.register_filter("ask_for_usage", AskForUsage, function(class) return class end)
