@@ -12,33 +12,24 @@ import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from pulumi import dynamic
-
 from ..node import protocol
 from ..node.protocol import gateway_api
 from ..ssh import remote_node
 from . import base
-from .base import Props, Provider, plainly, serial
+from .base import Props, Sender, plainly
 
 _LIBRARIES = ("llm_rosetta", "h11", "typing_extensions")
 _UNUSED = ("llm_rosetta/gateway/", "llm_rosetta/observability/")
 _PACKAGES = ("trtllm_deploy", "trtllm_deploy/node", "trtllm_deploy/node/protocol")
 
 
-class AdapterProvider(Provider):
-    def create(self, props: Props) -> dynamic.CreateResult:
-        _send(props)
-        return dynamic.CreateResult(serial(), {})
-
-    def update(self, _id: str, _olds: Props, news: Props) -> dynamic.UpdateResult:
-        _send(news)
-        return dynamic.UpdateResult({})
-
-
-def _send(props: Props) -> None:
-    request = gateway_api.Adapter(props["owner"], version(), base64.b64encode(archive()).decode())
-    with plainly(), base.session(props) as session:
-        remote_node.call(session, "adapter", request, seconds=180)
+class AdapterProvider(Sender):
+    def send(self, props: Props) -> None:
+        request = gateway_api.Adapter(
+            props["owner"], version(), base64.b64encode(archive()).decode()
+        )
+        with plainly(), base.session(props) as session:
+            remote_node.call(session, "adapter", request, seconds=180)
 
 
 @functools.cache

@@ -43,6 +43,21 @@ class Provider(dynamic.ResourceProvider):
         lifeline.end_with_the_engine()
 
 
+class Sender(Provider):
+    """Sends something that is too large for a Command's stdin, and again when an input changes."""
+
+    def send(self, props: Props) -> None:
+        raise NotImplementedError
+
+    def create(self, props: Props) -> dynamic.CreateResult:
+        self.send(props)
+        return dynamic.CreateResult(serial(), {})
+
+    def update(self, _id: str, _olds: Props, news: Props) -> dynamic.UpdateResult:
+        self.send(news)
+        return dynamic.UpdateResult({})
+
+
 @contextlib.contextmanager
 def plainly() -> Iterator[None]:
     """Keeps Pulumi from printing a traceback with a Failure."""

@@ -8,13 +8,11 @@ import base64
 import json
 import os
 
-from pulumi import dynamic
-
 from ..node import protocol
 from ..node.protocol.errors import Failure
 from ..ssh import remote_node
 from . import base
-from .base import Props, Provider, plainly, serial, warn
+from .base import Props, Sender, plainly, warn
 
 # Runs as the login user, before there is a `node` to run.
 BOOTSTRAP = (
@@ -24,24 +22,15 @@ BOOTSTRAP = (
 )
 
 
-class InstallProvider(Provider):
-    def create(self, props: Props) -> dynamic.CreateResult:
-        _install(props)
-        return dynamic.CreateResult(serial(), {})
-
-    def update(self, _id: str, _olds: Props, news: Props) -> dynamic.UpdateResult:
-        _install(news)
-        return dynamic.UpdateResult({})
-
-
-def _install(props: Props) -> None:
-    code = base64.b64encode(remote_node.archive()).decode()
-    take_over = os.environ.get(protocol.TAKE_OVER, "")  # not a setting, so that it applies once
-    unsaved = {"code": code, "password": props["password"], "take_over": take_over}
-    stdin = json.dumps(props["request"] | unsaved)
-    with plainly(), base.session(props) as session:
-        done = session.run("python3", "-Ic", BOOTSTRAP, stdin=stdin, seconds=120)
-        if done.returncode:
-            raise Failure(done.stderr.strip())
-        for warning in remote_node.result(done.stdout)["warnings"]:
-            warn(warning)
+class InstallProvider(Sender):
+    def send(self, props: Props) -> None:
+        code = base64.b64encode(remote_node.archive()).decode()
+        take_over = os.environ.get(protocol.TAKE_OVER, "")  # not a setting, so that it applies once
+        unsaved = {"code": code, "password": props["password"], "take_over": take_over}
+        stdin = json.dumps(props["request"] | unsaved)
+        with plainly(), base.session(props) as session:
+            done = session.run("python3", "-Ic", BOOTSTRAP, stdin=stdin, seconds=120)
+            if done.returncode:
+                raise Failure(done.stderr.strip())
+            for warning in remote_node.result(done.stdout)["warnings"]:
+                warn(warning)
