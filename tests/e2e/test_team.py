@@ -39,7 +39,7 @@ def test_a_team_shares_one_endpoint_through_every_change(lab):
     assert {
         "chat starts on spark-a, spark-b.",
         "small starts on spark-b.",
-        "The key ci starts working.",
+        "The gateway accepts the key ci.",
     } <= set(team.foretold(stack))
     assert "small: A prompt may have up to" in stack.up().stdout
     the_replicas_started_side_by_side(stack)

@@ -109,6 +109,8 @@ def _change_keys(
     owner: str, host: Host, grants: pulumi.Output[list[protocol.Grant]], parent: pulumi.Resource
 ) -> None:
     def describe(old: dict[str, Any], new: list[protocol.Grant]) -> list[str]:
+        if not old:  # the step is new, but after an upgrade its keys are not
+            return [f"the gateway accepts the key {each.label}" for each in new]
         return plan.key_changes(protocol.decode(list[protocol.Grant], old.get("grants", [])), new)
 
     name, request = f"{owner}-keys", combine(protocol.Grants, owner, grants)
