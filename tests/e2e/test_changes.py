@@ -6,6 +6,7 @@ import re
 from lab import team
 from lab.observe import CACHE, DRAFT, QWEN, chat, containers, models, supervisor
 from lab.system import wait_until
+from trtllm_deploy.node.artifacts.copying import STREAM_BYTES
 
 THEIRS = "caddy:2.10.2"  # an image that the stack did not pull
 OLD, NEW = (f"nvcr.io/nvidia/tensorrt-llm/release:1.3.0rc{number}" for number in (12, 13))
@@ -118,7 +119,7 @@ def test_a_change_survives_an_upgrade_and_gc_and_then_gc_frees_what_it_replaced(
         return {each["name"].partition("@")[0] for each in records if each["kind"] == kind}
 
     worker.ssh("docker pull -q $1", THEIRS)
-    lab.internet.restart_hub(shard_bytes=64 << 20)
+    lab.internet.restart_hub(shard_bytes=2 * STREAM_BYTES)  # each file fills two streams
     lab.internet.throttle(20)
     stack.configure(image=NEW, model=MODEL, speculative=None)
     before, starts = received(worker), len(head.starts())
