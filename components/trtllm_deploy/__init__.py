@@ -1,5 +1,6 @@
 """Pulumi components that turn GPU machines into a TensorRT-LLM endpoint that stays up."""
 
+import gc
 import importlib
 from typing import TYPE_CHECKING
 
@@ -49,5 +50,6 @@ if not TYPE_CHECKING:
     def __getattr__(name):
         for home, names in _HOMES.items():
             if name in names:
+                gc.set_threshold(100_000)  # at Python's default, collecting dominates a large stack
                 return getattr(importlib.import_module(f".{home}", __name__), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,7 +1,6 @@
 """A whole deployment from a stack's settings: its components and its outputs."""
 
 import dataclasses
-import gc
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -61,7 +60,6 @@ def _own_keys(config: Iterable[str]) -> dict[str, str]:
 def deploy(settings: Settings, secrets: Secrets) -> dict[str, pulumi.Input[Any]]:
     """Declares the resources, and returns the stack's outputs."""
     quiet_exit.install()
-    gc.set_threshold(100_000)  # at Python's default, garbage collection dominates a large stack
     plan = layout.plan(settings)
     with plainly():
         refuse(plan.found.errors)

@@ -1,5 +1,6 @@
 """Where the zipapp starts. It becomes root first, so that the rest is imported only once."""
 
+import gc
 import os
 import sys
 
@@ -12,6 +13,7 @@ def start() -> int:
     arguments += [os.environ[name] for name in FROM_SSHD.get(verb, []) if name in os.environ]
     if verb and os.geteuid():
         os.execvp("sudo", ["sudo", "-n", sys.argv[0], verb, *arguments])
+    gc.set_threshold(50_000)  # at Python's default, a tenth of a verb's time goes on collecting
     from . import main
 
     return main.main(verb, arguments)

@@ -148,10 +148,14 @@ def work(name: str, verb: str) -> None:
 
 def gate(key: str, command: str = "") -> None:
     """The forced command in a peer's authorized_keys."""
-    from .artifacts import images
     from .cluster import forced_command
 
-    forced_command.run(key, command, RPCS, perform, images.is_awaited)
+    def awaits_image() -> bool:
+        from .artifacts import images
+
+        return images.is_awaited()
+
+    forced_command.run(key, command, RPCS, perform, awaits_image)
 
 
 def _answer(verb: str, arguments: list[str]) -> None:

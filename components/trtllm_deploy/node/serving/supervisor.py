@@ -183,7 +183,7 @@ class Supervisor:
     def output(self, process: "subprocess.Popen[bytes]") -> Iterator[str | None]:
         """Yields the engine's lines, and None whenever it is time to look at the clock."""
         assert process.stdout
-        rest = b""
+        rest, looked = b"", 0.0
         while True:
             at_rest = 2 * waking.POLL_SECONDS if self.waking.on_demand else 1
             pause = 0.03 if self.rules.serving_since is None else at_rest
@@ -194,7 +194,9 @@ class Supervisor:
                 yield from (line.decode(errors="replace") for line in lines)
                 if not chunk:
                     return
-            yield None
+            if time.monotonic() >= looked + pause:  # a busy engine logs a line for each token
+                looked = time.monotonic()
+                yield None
 
     def tick(self, log: engine_log.Log, watcher: probe.Probe) -> None:
         with contextlib.suppress(Failure):
