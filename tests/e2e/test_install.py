@@ -44,14 +44,23 @@ def new_stack(lab, name, project):
     return Stack(name, lab.user, project)
 
 
-def init(package, template, project):
-    """Installs the package into a new virtualenv, and has it write a project."""
-    tools = project / ".venv/bin"
-    run(sys.executable, "-m", "venv", tools.parent)
+@pytest.fixture(scope="module")
+def venv(tmp_path_factory):
+    """An empty virtualenv. What the package depends on stays in it for the second install."""
+    folder = tmp_path_factory.mktemp("venv")
+    run(sys.executable, "-m", "venv", folder)
+    return folder
+
+
+def init(venv, package, template, project):
+    """Installs the package, and has it write a project."""
+    tools = venv / "bin"
+    run(tools / "pip", "uninstall", "--yes", "trtllm-deploy")
     run(tools / "pip", "install", "--no-compile", package)
     run(tools / "trtllm-deploy", "init", template, project)
+    (project / ".venv").symlink_to(venv)
     run(tools / "pip", "install", "--requirement", project / "requirements.txt")
-    assert list(tools.parent.glob("lib/*/site-packages/trtllm_deploy/py.typed"))
+    assert list(venv.glob("lib/*/site-packages/trtllm_deploy/py.typed"))
 
 
 @pytest.fixture(scope="module")
@@ -60,9 +69,9 @@ def host(lab):
 
 
 @pytest.mark.parametrize("package", [wheel, git])
-def test_a_project_outside_the_checkout_deploys(lab, host, source, tmp_path, package):
+def test_a_project_outside_the_checkout_deploys(lab, host, venv, source, tmp_path, package):
     project = tmp_path / "project"
-    init(package(source), "h100", project)
+    init(venv, package(source), "h100", project)
     shutil.rmtree(source)
 
     stack = new_stack(lab, "h100", project)

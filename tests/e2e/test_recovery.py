@@ -9,13 +9,7 @@ import time
 
 import pytest
 
-from lab.observe import (
-    chat,
-    containers,
-    ranks,
-    recovers,
-    supervisor,
-)
+from lab.observe import chat, containers, ranks, recovers, supervisor
 from lab.system import wait_until
 
 FORGET = "TRTLLM_DEPLOY_FORGET_UNREACHABLE"
@@ -23,10 +17,6 @@ FORGET = "TRTLLM_DEPLOY_FORGET_UNREACHABLE"
 
 @pytest.fixture
 def pair(spark):
-    """Earlier tests' restarts lengthen the wait before the next. A restart by hand resets that."""
-    head = spark.head
-    if supervisor(head)["starts"] > 4:
-        recovers(head, lambda: head.ssh("systemctl restart trtllm-multinode"))
     return spark.hosts
 
 
@@ -39,6 +29,15 @@ def test_every_rank_restarts_on_a_dropped_page_cache_when_something_dies(pair, f
     recovers(pair[0], lambda: pair[victim].fault(fault))
     assert all(pids.isdisjoint(ranks(host)) for pids, host in zip(old, pair, strict=True))
     assert [host.ssh("cat /proc/sys/vm/drop_caches").stdout for host in pair] == ["3\n"] * 2
+
+
+def test_stop_on_the_head_stops_every_rank_and_our_probes_leave_the_port_free(pair):
+    """A start by hand also ends the waits that the restarts so far have earned."""
+    head = pair[0]
+    head.ssh("ss -K state time-wait 'sport = :8355'; sleep 2; systemctl stop trtllm-multinode")
+    assert [containers(host) + ranks(host) for host in pair] == [[], []]
+    assert head.ssh("ss -Htan 'sport = :8355'").stdout == ""
+    recovers(head, lambda: head.ssh("systemctl start trtllm-multinode"))
 
 
 def test_closed_connections_do_not_hold_up_the_restart_after_a_container_is_removed(pair):
@@ -58,14 +57,6 @@ def test_after_a_power_cut_the_head_waits_for_its_peer_and_needs_no_internet(lab
     head.power_on()
     wait_until(lambda: "spark-b does not answer" in supervisor(head)["detail"], "it to wait")
     recovers(head, worker.power_on)
-
-
-def test_stop_on_the_head_stops_every_rank_and_our_probes_leave_the_port_free(pair):
-    head = pair[0]
-    head.ssh("ss -K state time-wait 'sport = :8355'; sleep 2; systemctl stop trtllm-multinode")
-    assert [containers(host) + ranks(host) for host in pair] == [[], []]
-    assert head.ssh("ss -Htan 'sport = :8355'").stdout == ""
-    recovers(head, lambda: head.ssh("systemctl start trtllm-multinode"))
 
 
 def test_busy_is_not_down_and_a_hang_that_spins_is_healed(spark):

@@ -1,18 +1,9 @@
 """The shipped spark stack, from a preview to a destroy."""
 
-import functools
 import json
 
 from lab import guides
-from lab.observe import (
-    CACHE,
-    DRAFT,
-    QWEN,
-    chat,
-    inspect,
-    models,
-    recovers,
-)
+from lab.observe import CACHE, DRAFT, QWEN, chat, inspect, models
 from lab.selftest import having, report, selftest
 
 
@@ -128,35 +119,17 @@ def test_the_checks_do_not_mistake_our_own_model_for_another_program(spark):
     assert chat(spark.head)
 
 
-def test_a_pair_passes_until_nccl_falls_back_to_sockets(lab, spark):
-    stack, (head, peer) = spark.stack, spark.hosts
-    restart = functools.partial(head.ssh, "systemctl restart trtllm-multinode")
-    model = stack.settings()["model"]
-    peer.fault("nccl-socket")
-    recovers(head, restart)
-    assert list(having("fail", selftest(lab, stack))) == [f"{model} rdma"]
-
-    peer.clear()
-    recovers(head, restart)
+def test_selftest_passes_and_a_report_does_without_a_host_that_is_away(lab, spark):
+    stack, model = spark.stack, spark.stack.settings()["model"]
     checks = selftest(lab, stack)
     assert not having("fail", checks)
     assert "IB" in having("pass", checks)[f"{model} rdma"]
     assert {f"{model} drafts", "endpoint closed-routes"} <= having("pass", checks).keys()
 
-    peer.fault("behind-jump")
+    spark.hosts[1].fault("behind-jump")
     files = report(lab, stack)
     assert "spark-b cannot be reached" in files["problems.txt"]
     assert "Using network IB" in files["hosts/spark-a/logs/trtllm-multinode-last-start.log"]
-
-
-def test_tune_tries_a_value_and_puts_the_stack_back(lab, spark):
-    stack, head = spark.stack, spark.head
-    written, starts = stack.file.read_bytes(), len(head.starts())
-    tune = ("tune", "speculative.draftLength", "2", "--rounds", "1", "--yes", "--stack", "spark")
-    assert "pulumi config set" in lab.run("trtllm-deploy", *tune).stdout
-    assert stack.file.read_bytes() == written
-    assert draft_lengths(head)[starts:] == [2, 3]
-    assert stack.preview().changes == {}
 
 
 def test_a_changed_option_restarts_once_and_downloads_nothing(lab, spark):
@@ -167,11 +140,28 @@ def test_a_changed_option_restarts_once_and_downloads_nothing(lab, spark):
     stack.configure(speculative=stack.settings()["speculative"] | {"draftLength": 4})
     diff = stack.preview("--diff", offline=True).stdout
     assert "~ max_draft_len : 3 => 4" in " ".join(diff.split())
+    spark.hosts[1].fault("nccl-socket")  # for the next test
     changed = stack.up().own_changes.keys()
     assert changed == {"model-cleanup", "model-activate"}
     assert draft_lengths(head)[starts - 1 :] == [3, 4]
     assert lab.internet.uplink_bytes() - downloaded < 10_000
     assert head.ssh(profiles).stdout == applied
+
+
+def test_selftest_fails_a_start_that_fell_back_to_sockets(lab, spark):
+    model = spark.stack.settings()["model"]
+    assert list(having("fail", selftest(lab, spark.stack))) == [f"{model} rdma"]
+
+
+def test_tune_tries_a_value_and_puts_the_stack_back(lab, spark):
+    stack, head = spark.stack, spark.head
+    written, starts = stack.file.read_bytes(), len(head.starts())
+    tune = ("tune", "speculative.draftLength", "2", "--rounds", "1", "--yes", "--stack", "spark")
+    assert "pulumi config set" in lab.run("trtllm-deploy", *tune).stdout
+    assert stack.file.read_bytes() == written
+    assert draft_lengths(head)[starts:] == [2, 4]
+    assert stack.preview().changes == {}
+    assert not having("fail", selftest(lab, stack))  # only the last start counts
 
 
 def test_destroy_leaves_only_the_downloads_and_with_them_up_needs_no_internet(lab, spark):

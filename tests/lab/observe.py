@@ -1,5 +1,7 @@
 """Looks at a deployment from the hosts' side, as its users would."""
 
+import contextlib
+import http.client
 import json
 from collections.abc import Callable
 from typing import Any
@@ -17,9 +19,15 @@ def chat(host: Host, port: int = 8355, seconds: float = 5) -> str:
     """The guides' request. The reply is empty if there is none."""
     messages = [{"role": "user", "content": "Paris is great because"}]
     body = json.dumps({"model": "any", "messages": messages, "max_tokens": 16})
-    curl = 'curl -sf -m "$3" "$1/v1/chat/completions" -H "Content-Type: application/json" -d "$2"'
-    done = host.ssh(curl, f"http://127.0.0.1:{port}", body, str(seconds), check=False)
-    choices = json.loads(done.stdout)["choices"] if done.ok else []
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=seconds)
+    try:
+        with host.network(), contextlib.closing(connection):
+            headers = {"Content-Type": "application/json"}
+            connection.request("POST", "/v1/chat/completions", body, headers)
+            reply = connection.getresponse()
+            choices = json.load(reply)["choices"] if reply.status == 200 else []
+    except (OSError, http.client.HTTPException):
+        return ""
     message = choices[0]["message"] if choices else {}
     return str(next(filter(None, map(message.get, PARTS)), ""))
 

@@ -79,12 +79,16 @@ def spawn(argv: Sequence[str | Path], log: Path, env: Mapping[str, str] | None =
 
 
 def wait_until(condition: Callable[[], T | None], what: str, timeout: float = 60) -> T:
-    """Poll until the condition gives something true, and return that."""
-    deadline = time.monotonic() + timeout
+    """Poll until the condition gives something true, and return that.
+
+    A slow condition is asked less often, as it takes the processor from what is awaited.
+    """
+    deadline = (asked := time.monotonic()) + timeout
     while not (value := condition()):
-        if time.monotonic() > deadline:
+        if (now := time.monotonic()) > deadline:
             raise LabError(f"Waited {timeout:g} s for {what}")
-        time.sleep(0.1)
+        time.sleep(min(max(0.1, 3 * (now - asked)), 0.4))
+        asked = time.monotonic()
     return value
 
 
