@@ -80,7 +80,7 @@ class Growth:
             for each in _resources(real)
             if each["type"] == "command:remote:Command"
         }
-        files = answers | {"shell": REPLAY, "keys": self.lab.user.public_key}
+        files = answers | {"shell": REPLAY, "login.pub": self.lab.user.public_key}
         for host in self.lab.hosts:
             folder = host.path("/var/lib/replay")
             folder.mkdir()
@@ -88,7 +88,7 @@ class Growth:
                 (folder / name).write_text(text + "\n")
             host.ssh(
                 "cd /var/lib/replay && chmod +x shell && useradd -m -p '*' -s $PWD/shell replay && "
-                "install -Dm644 keys ~replay/.ssh/authorized_keys"
+                "install -Dm644 login.pub ~replay/.ssh/authorized_keys"
             )
         return [self._replayed(real, size) for size in (self.hosts, self.hosts // 2)]
 

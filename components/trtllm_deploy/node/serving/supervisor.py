@@ -186,7 +186,7 @@ class Supervisor:
         rest, looked = b"", 0.0
         while True:
             at_rest = 2 * waking.POLL_SECONDS if self.waking.on_demand else 1
-            pause = 0.03 if self.rules.serving_since is None else at_rest
+            pause = at_rest if self.status.phase in ("serving", "stopping") else 0.03
             if select.select([process.stdout], [], [], pause)[0]:
                 chunk = os.read(process.stdout.fileno(), 65536)
                 self.rules.spoke()
