@@ -13,6 +13,9 @@ from lab import deployed, saved
 from lab.core import Lab, exclusive
 from lab.prepare import obstacle, prepare
 
+LONGEST = """upgrade recovery topology on_demand_in_lab team changes install models spark
+monitoring_in_lab interrupted endpoint fabric h100 first_up access"""
+
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "lab: needs lab hosts, and so Linux and root")
@@ -21,12 +24,11 @@ def pytest_configure(config):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Puts the journeys first, the longest at the front, so that the workers end together."""
-    lengths = {}
     for item in items:
         if "lab" in item.fixturenames:
             item.add_marker("lab")
-            lengths[item.path] = item.path.stat().st_size
-    items.sort(key=lambda item: -lengths.get(item.path, 0))
+    places = {f"test_{name}": place for place, name in enumerate(LONGEST.split())}
+    items.sort(key=lambda item: ("lab" not in item.fixturenames, places.get(item.path.stem, 99)))
 
 
 @pytest.hookimpl(wrapper=True)
