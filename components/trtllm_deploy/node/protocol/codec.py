@@ -6,10 +6,12 @@ has its default, and a new field changes nothing for those who do not use it. A 
 """
 
 import dataclasses
+import functools
 import hashlib
 import json
 import types
 import typing
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -41,19 +43,26 @@ def _stated(record: Any, *, for_id: bool = False) -> dict[str, Any]:
 
 def decode(kind: type[T], data: Any) -> T:
     """Builds a record from parsed JSON, passing over fields that this version does not know."""
-    return typing.cast(T, _decode(kind, data))
+    return typing.cast(T, _decoder(typing.cast(Any, kind))(data))
 
 
-def _decode(kind: Any, data: Any) -> Any:
-    if data is None:
-        return None
-    if isinstance(kind, types.UnionType):
-        return _decode(typing.get_args(kind)[0], data)
-    if typing.get_origin(kind) is list:
-        return [_decode(typing.get_args(kind)[0], item) for item in data]
-    if typing.get_origin(kind) is dict:
-        return {key: _decode(typing.get_args(kind)[1], item) for key, item in data.items()}
+@functools.cache  # the gateway's unit reads the same records many times a second
+def _decoder(kind: Any) -> Callable[[Any], Any]:
+    build = _builder(kind)
+    return lambda data: None if data is None else build(data)
+
+
+def _builder(kind: Any) -> Callable[[Any], Any]:
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin is types.UnionType:
+        return _builder(arguments[0])
+    if origin is list:
+        element = _decoder(arguments[0])
+        return lambda data: [element(each) for each in data]
+    if origin is dict:
+        value = _decoder(arguments[1])
+        return lambda data: {key: value(each) for key, each in data.items()}
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-        known = (each for each in dataclasses.fields(kind) if each.name in data)
-        return kind(**{each.name: _decode(each.type, data[each.name]) for each in known})
-    return int(data) if kind is int else data
+        fields = [(each.name, _decoder(each.type)) for each in dataclasses.fields(kind)]
+        return lambda data: kind(**{key: read(data[key]) for key, read in fields if key in data})
+    return int if kind is int else lambda data: data
