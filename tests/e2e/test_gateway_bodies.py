@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+import time
 
 import pytest
 
@@ -176,3 +177,18 @@ def test_each_apis_usage_is_counted(team):
 
     team.s.script = [(400, usage(5, 6)), (200, {"usage": None})]
     assert [post(team)[1], post(team)[1]] == [(None, None, None)] * 2
+
+
+def test_a_body_may_come_late_to_a_gateway_that_has_just_started(team):
+    """The wait for the first health checks must not end the wait for the body."""
+    team.proxy.check_seconds = 0.1
+    team.apply()
+    team.proxy.check_seconds = 0
+    body = json.dumps({"model": "chat", "messages": HI}).encode()
+
+    def late():
+        time.sleep(1)
+        yield body
+
+    headers = {"Content-Length": str(len(body)), "Content-Type": "application/json"}
+    assert team.http.post("chat/completions", content=late(), headers=headers).status_code == 200

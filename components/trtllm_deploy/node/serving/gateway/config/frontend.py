@@ -73,9 +73,10 @@ def _frontend(gateway: Gateway, keys: Sequence[Grant]) -> Iterator[str]:
     if gateway.needs_key or keys:
         yield from callers.authenticate(keys)
     yield from urls.refuse_others(agents=gateway.agents)
+    yield from _reading(agents=gateway.agents)
+    # Not before the reading: a sleep in Lua leaves a deadline that would end the wait for the body.
     yield "http-request lua.await_checks unless { var(proc.checked) -m bool }"
     yield from model_choice.listing(routes, keys)
-    yield from _reading(agents=gateway.agents)
     yield from model_choice.choose(routes, keys)
     yield from callers.rate_limits(keys)
     yield from backends.choose(routes)
