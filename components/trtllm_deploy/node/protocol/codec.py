@@ -63,6 +63,7 @@ def _builder(kind: Any) -> Callable[[Any], Any]:
         value = _decoder(arguments[1])
         return lambda data: {key: value(each) for key, each in data.items()}
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-        fields = [(each.name, _decoder(each.type)) for each in dataclasses.fields(kind)]
+        kinds: dict[str, Any] = {each.name: each.type for each in dataclasses.fields(kind)}
+        fields = [(name, _decoder(each)) for name, each in kinds.items()]
         return lambda data: kind(**{key: read(data[key]) for key, read in fields if key in data})
     return int if kind is int else lambda data: data
