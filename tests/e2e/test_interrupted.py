@@ -1,5 +1,6 @@
 """A new H100 whose runs are cut short, and which a purge leaves as it was found."""
 
+import contextlib
 import os
 import re
 import signal
@@ -75,13 +76,20 @@ def test_reverting_a_setting_undoes_a_switch_that_a_killed_up_did_not_record(h10
     ]
 
 
+@contextlib.contextmanager
+def loading_a_change(h100):
+    """Yields an `up` whose new release has begun to load, and the number of starts with it."""
+    starts = len(h100.head.starts()) + 1
+    h100.head.fault("slow-load", 4)
+    h100.stack.configure(env={"CHANGED": str(starts)})
+    with h100.stack.start_up() as up:
+        wait_until(lambda: len(h100.head.starts()) == starts, "the switch")
+        yield up, starts
+
+
 def test_a_host_that_freezes_in_a_step_ends_the_run_and_the_next_up_carries_on(h100):
     stack, host = h100.stack, h100.head
-    starts = len(host.starts()) + 1
-    host.fault("slow-load", 4)
-    stack.configure(env={"CHANGED": "frozen"})
-    with stack.start_up() as up:
-        wait_until(lambda: len(host.starts()) == starts, "the switch")
+    with loading_a_change(h100) as (up, starts):
         host.fault("silent")
         output = up.communicate(timeout=120)[0]  # the promised deadline, not a measure of speed
     assert up.returncode and "h100 cannot be reached" in output
@@ -101,11 +109,7 @@ def test_after_kill_9_ssh_ends_and_the_next_run_says_what_to_type(h100):
 
     earlier = set(TMP.glob("trtllm-deploy-*"))  # `kill_up` also kills what would remove these
     stack, host = h100.stack, h100.head
-    starts = len(host.starts()) + 1
-    host.fault("slow-load", 4)
-    stack.configure(env={"CHANGED": "1"})
-    with stack.start_up() as up:
-        wait_until(lambda: len(host.starts()) == starts, "the switch")
+    with loading_a_change(h100) as (up, starts):
         assert ours()
         os.kill(up.pid, signal.SIGKILL)
     wait_until(lambda: not ours(), "the program, its providers and their connections to end", 20)
