@@ -8,7 +8,6 @@ import pulumi
 from pulumi.runtime.config import CONFIG, get_config_env, is_config_secret
 
 from . import endpoint
-from ._steps import quiet_exit
 from ._steps.inputs import begin_registering, report
 from ._steps.replica import Serving
 from ._steps.step import combine, plainly
@@ -59,7 +58,6 @@ def _own_keys(config: Iterable[str]) -> dict[str, str]:
 
 def deploy(settings: Settings, secrets: Secrets) -> dict[str, pulumi.Input[Any]]:
     """Declares the resources, and returns the stack's outputs."""
-    quiet_exit.install()
     plan = layout.plan(settings)
     with plainly():
         refuse(plan.found.errors)

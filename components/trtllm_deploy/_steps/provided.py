@@ -7,6 +7,7 @@ import pulumi
 from pulumi.dynamic.dynamic import PROVIDER_KEY, serialize_provider
 
 from ..providers.base import Provider, stack_name
+from . import quiet_exit
 
 _pickles: dict[tuple[type[Provider], str], str] = {}
 
@@ -25,6 +26,7 @@ class Provided(pulumi.CustomResource):
         props: Mapping[str, Any],
         opts: pulumi.ResourceOptions | None = None,
     ) -> None:
+        quiet_exit.install()  # every component has such a resource, before any that can fail
         kind = f"pulumi-python:dynamic/trtllm:{provider.__name__.removesuffix('Provider')}"
         super().__init__(kind, name, {**props, PROVIDER_KEY: _pickled(provider)}, opts)
 
