@@ -49,6 +49,14 @@ CHANGES = {
         [f"chat rolls, {UP}", f"small restarts, {DOWN}"],
     ),
     "a port": ([CHAT | {"serve": {"port": 9000}}, SMALL], [f"chat rolls, {UP}"]),
+    "a lone replica's port": (
+        [CHAT, SMALL | {"serve": {"port": 9000}}],
+        [f"small restarts, {UP}"],
+    ),
+    "a lone replica's port, with no room for both": (
+        [CHAT, SMALL | {"serve": {"port": 9000}, "gpuMemory": "65GiB"}],
+        [f"small restarts, {DOWN}"],
+    ),
     "a pause": (
         [CHAT, SMALL | {"running": False}],
         ["small stops, once its open requests have ended."],

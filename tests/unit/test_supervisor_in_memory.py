@@ -40,6 +40,18 @@ def test_a_server_that_answers_without_generating_is_restarted(pair):
     assert head.docker.starts[1:] == [head.serving()]
 
 
+@pytest.mark.parametrize("after", [0, 3, 6, 9])
+def test_a_shorter_stall_limit_restarts_no_busy_engine(host, after):
+    host.install()
+    host.deploy(limits={"stall_seconds": 120})
+    answer = host.listeners[8000]
+    host.listeners[8000] = lambda *request: host.sleep(5) or answer(*request)
+    host.sleep(after)
+    host.deploy(limits={"stall_seconds": 10})
+    host.sleep(40)
+    assert len(host.docker.starts) == 1
+
+
 def test_a_load_that_keeps_logging_may_outlast_the_silence_limit(pair):
     head, worker = pair
 

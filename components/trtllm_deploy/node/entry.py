@@ -13,7 +13,7 @@ def start() -> int:
     arguments += [os.environ[name] for name in FROM_SSHD.get(verb, []) if name in os.environ]
     if verb and os.geteuid():
         os.execvp("sudo", ["sudo", "-n", sys.argv[0], verb, *arguments])
-    gc.set_threshold(50_000)  # at Python's default, a tenth of a verb's time goes on collecting
+    gc.set_threshold(50_000)  # importing makes many objects, and none is garbage
     from . import main
 
     return main.main(verb, arguments)

@@ -103,6 +103,7 @@ RPCS = {
     "has_rank": "serving.ranks",
     "vacate": "serving.ranks",
     "vitals": "serving.ranks",
+    "needs_room": "serving.yielding",
     "evict": "serving.sharing",
     "reinstate": "serving.sharing",
     "obstacles": "serving.sharing",

@@ -12,7 +12,7 @@ from typing import Any
 
 from . import protocol
 from .host import authorized_keys, ledger, system
-from .protocol import Slot, paths
+from .protocol import paths
 
 _CADDY = paths.GATEWAY_DATA / "caddy"
 _MONITORING = paths.STATE / "monitoring"
@@ -38,21 +38,10 @@ def of_host() -> None:
     """Runs before today's `node` is installed. Running it again is harmless."""
     if paths.ASSIGNMENT.exists():  # every `up` since writes it
         return
-    _replicas()
     _gateway()
     _monitoring()
     _downloads()
     _discard(paths.CONFIG / "slots.json")
-
-
-def _replicas() -> None:
-    """Adds the port to each status, so that the gateway routes to a replica until it restarts."""
-    for slot in filter(None, map(Slot.of_part, ledger.read().owners)):
-        for file in slot.status_files:
-            status = system.load(dict[str, Any], file) or {}
-            described = slot.releases / status.get("release", "") / "release.json"
-            if release := system.load(protocol.Release, described):
-                system.save(file, status | {"port": release.server.port})
 
 
 def _gateway() -> None:

@@ -55,6 +55,9 @@ class Roster:
     def on(self, host: str) -> list[protocol.Place]:
         return [each.places[host] for each in self.replicas.values() if host in each.places]
 
+    def running_on(self, host: str) -> list[protocol.Place]:
+        return [each for each in self.on(host) if each.load == protocol.ALWAYS]
+
 
 def sentences(
     old: Roster, new: Roster, steps: Mapping[str, Step], shareable: Mapping[str, float]
@@ -74,6 +77,7 @@ def sentences(
         steady = [n for n in running if own[n] in (Step.UNTOUCHED, Step.STAYS, Step.CHECKED)]
         starts_first = running and not any(obstacles[name] for name in running)
         steady += [name for name in left if starts_first or name not in evicted]
+        steady += [name for name in running if _hands_over(old, new, name, shareable)]
         turns = [n for n in running if own[n] is Step.RESTARTS or obstacles[n].isdisjoint(names)]
         rolls = Step.RESTARTS in own.values() and len(turns) > 1
         added = [new.replicas[name] for name in running if own[name] is Step.STARTS]
@@ -129,6 +133,15 @@ def _hosts(replicas: list[Where]) -> str:
     return ", ".join(dict.fromkeys("+".join(each.places) for each in replicas))
 
 
+def _hands_over(old: Roster, new: Roster, name: str, shareable: Mapping[str, float]) -> bool:
+    before, after = old.replicas.get(name), new.replicas[name]
+    if not before or len(after.places) > 1 or before.places.keys() != after.places.keys():
+        return False
+    ((host, place),) = after.places.items()
+    wanted = protocol.Assignment(new.on(host))
+    return wanted.hands_over(before.places[host], place, old.running_on(host), shareable[host])
+
+
 def _obstacles(old: Roster, new: Roster, shareable: Mapping[str, float]) -> dict[str, set[str]]:
     """For each replica, the former ones that are in its way, by the rule that the hosts follow."""
     owners = {
@@ -140,9 +153,8 @@ def _obstacles(old: Roster, new: Roster, shareable: Mapping[str, float]) -> dict
     found: dict[str, set[str]] = defaultdict(set)
     for name, where in new.replicas.items():
         for host, place in where.places.items() if where.runs else ():
-            occupied = [each for each in old.on(host) if each.load == protocol.ALWAYS]
-            slots = protocol.Assignment(new.on(host)).obstacles(place, occupied, shareable[host])
-            found[name] |= {owners.get((host, slot), name) for slot in [*slots, place.slot]} - {
-                name
-            }
+            wanted = protocol.Assignment(new.on(host))
+            slots = wanted.obstacles(place, old.running_on(host), shareable[host])
+            found[name] |= {owners.get((host, slot), name) for slot in [*slots, place.slot]}
+        found[name].discard(name)
     return found

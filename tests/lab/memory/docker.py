@@ -12,11 +12,8 @@ DOWN = (
     "Is the docker daemon running?"
 )
 SWITCHES = {"--rm", "--detach", "--init", "--read-only", "--interactive"}
-WITH_VALUE = {
-    *("--name", "--label", "--pull", "--gpus", "--ipc", "--publish", "--network", "--ulimit"),
-    *("--log-driver", "--log-opt", "--env", "--volume", "--device", "--restart", "--user"),
-    *("--cap-add", "--cap-drop", "--memory", "--entrypoint"),
-}
+VALUED = """--name --label --pull --gpus --ipc --publish --network --ulimit --log-driver --log-opt
+--env --volume --device --restart --user --cap-add --cap-drop --memory --entrypoint"""
 IMAGE_BYTES = 30 * 10**9
 SHORT = {"-e": "--env", "-v": "--volume"}
 
@@ -95,6 +92,11 @@ class Docker:
                 if name not in self.networks:
                     return process.fail(f"Error response from daemon: network {name} not found")
                 self.networks -= {name} if action == "rm" else set()
+            case ["rename", old, new]:
+                if old not in self.containers or new in self.containers:
+                    return process.fail("Error response from daemon: failed to rename container")
+                self._containers[new] = self._containers.pop(old)
+                self._containers[new].name = new
             case ["rm", "--force", *names]:
                 for name in set(names) & set(self.containers):
                     if started := self.containers.pop(name).process:
@@ -147,7 +149,7 @@ class Docker:
         while arguments[0].startswith("-") and (word := arguments.pop(0)) != "--":
             flag, equals, value = word.partition("=")
             flag = SHORT.get(flag, flag)
-            assert flag in SWITCHES | WITH_VALUE, f"The double of `docker run` has no {flag}"
+            assert flag in {*SWITCHES, *VALUED.split()}, f"The double of `docker run` has no {flag}"
             options[flag].append(value if equals or flag in SWITCHES else arguments.pop(0))
         command = [*options["--entrypoint"], *arguments[1:]]
         container = Container(options["--name"][0], arguments[0], options, command)

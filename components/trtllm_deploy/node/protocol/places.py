@@ -1,10 +1,11 @@
 """What each slot has of a host, what it is to have, and who is in whose way."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from .requirements import Preflight
 from .servers import Container
+from .slots import Slot
 
 ALWAYS, NEVER, ON_DEMAND = "always", "never", "onDemand"
 
@@ -81,6 +82,18 @@ class Assignment:
             and (each in crowd or each.port == place.port != 0)
             and self.gives_way(each, place)
         ]
+
+    def hands_over(
+        self, old: Place, new: Place, occupied: Sequence[Place], shareable: float
+    ) -> bool:
+        """Whether a model's only replica has the room to load beside itself, on another port."""
+        wanted = [new, *(each for each in self.places if each.load != NEVER)]
+        ports = {0, *(each.port for each in wanted)}
+        if (old.load, new.load, new.replicas) != (ALWAYS, ALWAYS, 1) or old.port in ports:
+            return False
+        outgoing = replace(old, slot=Slot(old.slot).outgoing.name)
+        everyone = [outgoing, *wanted, *(each for each in occupied if each.slot != old.slot)]
+        return not any(each.crowded_by(everyone, shareable) for each in (outgoing, new))
 
     def gives_way(self, occupied: Place, to: Place) -> bool:
         """The gateway puts an on-demand model to sleep when one that always runs needs its room."""

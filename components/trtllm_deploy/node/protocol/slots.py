@@ -32,6 +32,11 @@ class Slot:
         """Its part of the ledger."""
         return f"model@{self.name}" if self.name else "model"
 
+    @property
+    def outgoing(self) -> "Slot":
+        """Has its old container during a handover. No model's name begins like this."""
+        return Slot(f"_old-{self.name}")
+
     def job(self, kind: str) -> str:
         return f"{kind}-{self.name}" if self.name else kind
 

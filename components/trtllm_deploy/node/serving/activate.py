@@ -15,7 +15,7 @@ from ..diagnosis.messages import describe
 from ..host import jobs, ledger, system, systemd
 from ..protocol import Place, Slot
 from ..protocol.errors import Failure
-from . import draining, guidance, releases, room, sharing, stage
+from . import draining, guidance, handover, releases, room, sharing, stage
 
 WAIT_SECONDS = 120  # for peers, memory and the port. `startSeconds` limits the load
 
@@ -57,16 +57,19 @@ def activate(request: protocol.Activate) -> dict[str, Any]:
     ledger.write(slot.part, slot.limits, protocol.encode(request.limits))
     unit_changed = systemd.install(slot, unit, enabled=request.running)
     system.remove(slot.evicted)
+    undo = contextlib.ExitStack()
     try:
         if not request.running:
+            handover.end(slot)  # of a job that was killed
             draining.stop(slot, unit)
             return {"release": identity, "launched": 0}
-        status = _try(container, identity, request, restart=unit_changed)
+        status = _try(container, identity, request, undo, restart=unit_changed)
         system.write(slot.current, identity)
     except (Failure, OSError) as error:
         with contextlib.suppress(OSError):
             ledger.write(slot.part, slot.limits, old_limits or protocol.encode(request.limits))
-        outcome = _roll_back(container, identity, request.limits, was_running=was_running)
+        with undo:
+            outcome = _roll_back(container, identity, request.limits, was_running=was_running)
         raise Failure(f"{describe(error)}\n{outcome}") from None
     finally:  # also when the job is stopped
         system.remove(slot.trial)
@@ -106,15 +109,26 @@ def _release(slot: Slot, on: protocol.Container, request: protocol.Activate) -> 
 
 
 def _try(
-    container: protocol.Container, identity: str, request: protocol.Activate, *, restart: bool
+    container: protocol.Container,
+    identity: str,
+    request: protocol.Activate,
+    undo: contextlib.ExitStack,
+    *,
+    restart: bool,
 ) -> releases.Status:
     slot, place = Slot(container.slot), Place.of(container, request.server.port)
     before = releases.status(slot)
     if not _has_its_room(slot, place, container.peers):
         stop = functools.partial(draining.stop, slot, slot.unit(container.name))
         room.make(place, container.peers, request.limits.start_seconds, stop)
+        room.take_gateways_port(place.port, undo)
     restart |= (before.release, before.phase) == (identity, "serving") and not _is_whole(slot)
-    status = _switch(container, identity, request.limits, restart=restart)
+    try:
+        if (old := _lone_place(slot, container)) and sharing.hands_over(old, place):
+            handover.begin(old)
+        status = _switch(container, identity, request.limits, restart=restart)
+    finally:
+        handover.end(slot)
     if status != before and sharing.wanted(place).replicas > 1 and draining.has_gateway():
         time.sleep(draining.NOTICE_SECONDS / 2)  # for it to see this replica before the next drains
     return status
@@ -126,6 +140,14 @@ def _serving(slot: Slot) -> protocol.Container | None:
         with contextlib.suppress(Failure):
             return stage.load(releases.load(slot, releases.status(slot).release).container)
     return None
+
+
+def _lone_place(slot: Slot, new: protocol.Container) -> Place | None:
+    """Where it serves now, if it has one host and keeps to that."""
+    old = _serving(slot)
+    if not old or old.peers or new.peers or releases.status(slot).on_demand:
+        return None
+    return Place.of(old, releases.port(slot))
 
 
 def _has_its_room(slot: Slot, place: Place, others: list[str]) -> bool:

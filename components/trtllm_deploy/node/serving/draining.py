@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from ..host import jobs, ledger, system, systemd
 from ..protocol import Slot
@@ -30,7 +30,8 @@ def drained(slot: Slot, unit: str) -> Iterator[None]:
     With no gateway, new ones keep coming, and this waits for a moment in which none is open.
     """
     try:
-        if releases.status(slot).phase in ("serving", "stopping") and systemd.is_active(unit):
+        serves = releases.status(slot).phase in ("serving", "stopping") and systemd.is_active(unit)
+        if serves and not releases.outgoing(slot):
             with contextlib.suppress(Failure):  # a damaged release must not keep it running
                 _drain(slot)
         yield
@@ -43,23 +44,33 @@ def _drain(slot: Slot) -> None:
     jobs.progress(f"Waiting up to {DRAIN_SECONDS // 60} min for the open requests of {name} to end")
     # The mark expires, so that a process that is killed here cannot hide a serving slot for ever.
     system.save(slot.draining, time.time() + NOTICE_SECONDS + DRAIN_SECONDS + 30)
+    await_gateway()
+    await_quiet(lambda: connections(slot))
+
+
+def await_gateway() -> None:
+    """Gives a gateway the time to see which ports take requests now."""
     if has_gateway():
         time.sleep(NOTICE_SECONDS)
+
+
+def await_quiet(open_connections: Callable[[], set[str]]) -> None:
     started = time.monotonic()
-    while connections(slot):
+    while open_connections():
         if (waited := time.monotonic() - started) > DRAIN_SECONDS:
             return
         time.sleep(min(0.05 + waited / 10, 2))
 
 
 def connections(slot: Slot) -> set[str]:
-    """The client's end of each connection that is open to the slot's engine.
-
-    They are listed in the container's own network, which also has those that Docker forwards.
-    """
+    """The client's end of each connection that is open to the slot's engine."""
     release = releases.load(slot, releases.status(slot).release)
-    name = stage.load(release.container).name
-    pid = system.run("docker", "inspect", "--format", "{{.State.Pid}}", name).strip()
-    listing = ["ss", "-Htn", "state", "established", "sport", "=", f":{release.server.port}"]
+    return connections_to(stage.load(release.container).name, release.server.port)
+
+
+def connections_to(container: str, port: int) -> set[str]:
+    """They are listed in the container's own network, which also has those that Docker forwards."""
+    pid = system.run("docker", "inspect", "--format", "{{.State.Pid}}", container).strip()
+    listing = ["ss", "-Htn", "state", "established", "sport", "=", f":{port}"]
     lines = system.run("nsenter", "--target", pid, "--net", *listing).splitlines()
     return {line.split()[-1] for line in lines}

@@ -83,10 +83,18 @@ class Probe:
                 self._open.discard(sock)
 
     def _keep_generating(self) -> None:
-        while not self._ended.wait(self._rules.probe_interval):
+        while self._pause():
             with contextlib.suppress(*_FAULTS):
                 self._generate()
             self._asked = None
+
+    def _pause(self) -> bool:
+        """Waits for the next turn, in steps, since `up` may shorten the interval meanwhile."""
+        began = time.monotonic()
+        while (left := began + self._rules.probe_interval - time.monotonic()) > 0:
+            if self._ended.wait(min(left, 2)):
+                return False
+        return not self._ended.is_set()
 
     def _generate(self) -> None:
         if self._rules.serving_since is None:

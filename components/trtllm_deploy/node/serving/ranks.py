@@ -119,7 +119,7 @@ def _require_no_model(slot: str) -> None:
         raise Absent("It runs a model of its own.")
 
 
-# The next three questions take a slot's name.
+# The next three RPCs take a slot's name.
 
 
 def present(request: str) -> bool:

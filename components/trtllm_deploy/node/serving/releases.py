@@ -75,6 +75,16 @@ def serving() -> dict[str, int]:
     return {slot.name: port(slot) for slot in units() if takes_requests(slot)}
 
 
+def outgoing(slot: Slot) -> protocol.Place | None:
+    """What its old container has during a handover. It has no port once it is draining."""
+    return system.load(protocol.Place, slot.outgoing.occupied)
+
+
+def handing_over() -> dict[str, int]:
+    """The slots whose old container takes requests, each with that one's port."""
+    return {slot.name: old.port for slot in units() if (old := outgoing(slot)) and old.port}
+
+
 def port(slot: Slot) -> int:
     """That of the release which its supervisor last ran, or 0."""
     with contextlib.suppress(Failure):

@@ -1,5 +1,6 @@
 """Makes room for a replica on all its hosts, before it starts. Runs on its head."""
 
+import contextlib
 import dataclasses
 import functools
 import time
@@ -43,6 +44,14 @@ def make(place: Place, others: list[str], start_seconds: float, stop: Callable[[
         jobs.progress(f"Waiting for {names} to make room")
         time.sleep(POLL_SECONDS)
         found = survey(place, others)
+
+
+def take_gateways_port(port: int, undo: contextlib.ExitStack) -> None:
+    if draining.has_gateway():
+        from .gateway import change  # slow to import
+
+        if change.give_up_port(port):
+            undo.callback(change.take_port)
 
 
 def give_back(slot: str, others: list[str]) -> None:

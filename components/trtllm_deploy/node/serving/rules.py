@@ -52,6 +52,12 @@ class Rules:
         late = self.clock() - self._progressed > self.probe_interval + SHORTEST_STALL
         return late or self._refusals > 0
 
+    def limit(self, limits: protocol.Limits) -> None:
+        """A shorter stall limit counts from now, since the last probe kept to the longer one."""
+        if limits.stall_seconds < self.limits.stall_seconds:
+            self._progressed = self.clock()
+        self.limits = limits
+
     def launched(self) -> None:
         """Counts towards `maxRestarts`. Waiting for a peer or a port does not."""
         self.starts += 1

@@ -14,7 +14,7 @@ from ..cluster import peers
 from ..host import docker, ledger, machine, system, systemd
 from ..protocol import Assignment, Place, Slot, paths
 from ..protocol.errors import Absent
-from . import draining, releases, stage
+from . import draining, handover, releases, stage, yielding
 
 
 def assign(request: protocol.Assign) -> dict[str, Any]:
@@ -111,6 +111,8 @@ def evict(request: Place) -> None:
         if unit:
             systemd.install(slot, unit, enabled=False)
             draining.stop(slot, unit)
+        elif system.read(slot.staged):
+            yielding.await_head(slot)
         docker.remove(*slot.containers)
 
     peers.together(functools.partial(stop, Slot(name)) for name in obstacles(request).leaving)
@@ -146,6 +148,14 @@ def occupy(place: Place) -> None:
     releases.save_if_possible(slot.occupied, replace(place, name=wanted(place).name))
 
 
+def hands_over(old: Place, new: Place) -> bool:
+    if old.port == new.port:
+        return False  # as it mostly is, and then nvidia-smi need not be asked
+    free, total = _memory(new.gpus)
+    fits = _assignment().hands_over(old, wanted(new), _occupied(), total * protocol.SHAREABLE)
+    return fits and free >= new.memory_share
+
+
 def _shareable(place: Place, others: list[Place]) -> float:
     """The bytes that models may have on each of the place's GPUs, where that matters."""
     shared = place.memory_share and any(each.slot != place.slot for each in others)
@@ -175,6 +185,7 @@ def retire(slot: Slot) -> None:
     own = [each for each in stage.stored() if each.slot == slot.name]
     if unit := releases.units().get(slot):
         draining.stop(slot, unit)
+    handover.end(slot)
     forget(slot.name)
     peers.ask_all(sorted({peer for each in own for peer in each.peers}), "forget", slot.name, 8)
 

@@ -8,6 +8,7 @@ import select
 import signal
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,7 +19,7 @@ from ..diagnosis import engine_log
 from ..host import system, systemd
 from ..protocol import Slot, paths
 from ..protocol.errors import Absent, Failure
-from . import draining, probe, ranks, releases, rules, stage, waking
+from . import draining, probe, ranks, releases, rules, stage, waking, yielding
 
 PORT_SECONDS = 90  # a socket in TIME_WAIT holds the port for 60 s
 RANK_FAILED = "Failed to initialize executor on rank"
@@ -31,6 +32,8 @@ def supervise(name: str = "") -> int:
         return 0
     supervisor = Supervisor(Slot(name), identity)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    if supervisor.container.peers:
+        threading.Thread(target=yielding.watch, args=[supervisor.container], daemon=True).start()
     try:
         return supervisor.run()
     except SystemExit:
@@ -187,20 +190,21 @@ class Supervisor:
         while True:
             at_rest = 2 * waking.POLL_SECONDS if self.waking.on_demand else 1
             pause = at_rest if self.status.phase in ("serving", "stopping") else 0.03
-            if select.select([process.stdout], [], [], pause)[0]:
+            due = looked + pause
+            if select.select([process.stdout], [], [], max(0, due - time.monotonic()))[0]:
                 chunk = os.read(process.stdout.fileno(), 65536)
                 self.rules.spoke()
                 *lines, rest = re.split(rb"[\r\n]", rest[-65536:] + (chunk or b"\n"))
                 yield from (line.decode(errors="replace") for line in lines)
                 if not chunk:
                     return
-            if time.monotonic() >= looked + pause:  # a busy engine logs a line for each token
+            if time.monotonic() >= due:  # a busy engine logs a line for each token
                 looked = time.monotonic()
                 yield None
 
     def tick(self, log: engine_log.Log, watcher: probe.Probe) -> None:
         with contextlib.suppress(Failure):
-            self.rules.limits = _limits(self.slot)
+            self.rules.limit(_limits(self.slot))
         self.status.warnings = list(log.warnings)
         if not self.waking.is_wanted():
             self.publish("stopping")

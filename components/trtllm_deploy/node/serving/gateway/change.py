@@ -1,5 +1,7 @@
 """The gateway's verbs, in the order in which an `up` runs them: `keys`, `gateway`, `routes`."""
 
+from dataclasses import replace
+
 from ... import protocol
 from ...artifacts import images
 from ...host import ledger, system
@@ -74,15 +76,32 @@ def routes(request: protocol.Routed) -> None:
     Pulumi deletes last, so a replica that leaves is stopped only after this. Replicas that were
     reached before are not tried, so that one that is down holds up no other's change.
     """
-    with state.locked() as before:
-        if before and before.gateway.port != (port := before.planned.port):
-            sharing.vacate_port(port)
-            _change(state.wanted(before.planned, before, port=port), before)
+    take_port()
     proved = system.load(list[Upstream], PROVED) or []
     for upstream in request.upstreams:
         if upstream not in proved:
             _prove(upstream)
     system.save(PROVED, request.upstreams)
+
+
+def take_port() -> None:
+    with state.locked() as before:
+        if before and before.gateway.port != (port := before.planned.port):
+            sharing.vacate_port(port)
+            _change(state.wanted(before.planned, before, port=port), before)
+
+
+def give_up_port(port: int) -> bool:
+    """For an engine that is to have this port. Returns whether the gateway had it.
+
+    A gateway that stays has moved by then. One that has left the stack is deleted only last.
+    """
+    if not (now := state.applied()) or not now.planned.port == now.gateway.port == port:
+        return False
+    with state.locked() as before:
+        assert before
+        _change(replace(before, gateway=replace(before.gateway, port=0)), before)
+    return True
 
 
 def _prove(upstream: Upstream) -> None:

@@ -85,10 +85,11 @@ class Checks:
 
 def up() -> set[str]:
     """The ids of the replicas that take requests, here and on the hosts that report."""
-    found = [Upstream("", slot, port) for slot, port in releases.serving().items()]
+    own = [*releases.serving().items(), *releases.handing_over().items()]
+    found = [Upstream("", slot, port) for slot, port in own]
     for heard in reports.everyone():
         if heard.is_fresh and heard.report:
-            serving = heard.report.serving.items()
+            serving = [*heard.report.serving.items(), *heard.report.outgoing.items()]
             found += [Upstream(heard.host, slot, port, remote=True) for slot, port in serving]
     return {each.id for each in found}
 

@@ -36,6 +36,7 @@ class Report:
     slots: dict[str, list[int]]  # the ports of each slot's releases, one of which a rollback needs
     capabilities: dict[str, Capabilities] = field(default_factory=dict)  # of what each runs now
     sleepers: dict[str, Sleeper] = field(default_factory=dict)
+    outgoing: dict[str, int] = field(default_factory=dict)  # old ports that still take requests
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,7 @@ def here() -> Report:
         {slot.name: _ports(slot) for slot in statuses},
         {slot.name: can for slot in statuses if (can := _able(slot, statuses[slot].release))},
         {name: _sleeper(s, statuses[s]) for name, s in current.items() if statuses[s].on_demand},
+        releases.handing_over(),
     )
 
 

@@ -3,7 +3,7 @@
 --
 -- A stream has no usage unless its request asks. So this adds a last member that does, which the
 -- engine reads in place of the client's own, and takes the extra figures out of the answer.
--- One filter does both, as each costs every request a tenth of a millisecond.
+-- One filter does both, as each filter slows every request.
 
 local ASK = ',"stream_options":{"include_usage":true,"continuous_usage_stats":true}'
 local REACH = 1024 -- longer than any `usage`, and than the event that has nothing else
