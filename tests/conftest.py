@@ -1,7 +1,7 @@
 """Fixtures for the tests that need lab hosts.
 
-Each file of such tests is a journey: it boots its hosts once, and its tests run in order, each
-going on from what the last one left. A journey passes alone, and beside any other.
+Such tests make up journeys. A journey boots its hosts once, and its tests run in order, each going
+on from what the last one left. It passes alone, and beside any other.
 """
 
 import functools
@@ -9,12 +9,29 @@ import os
 
 import pytest
 
-from lab import deployed, saved
+from lab import deployed, spec
 from lab.core import Lab, exclusive
 from lab.prepare import obstacle, prepare
 
-LONGEST = """upgrade recovery topology on_demand_in_lab team changes install models spark
-monitoring_in_lab interrupted endpoint fabric h100 first_up access"""
+# Each journey's files, in their order. The longest come first, so that the workers end together.
+JOURNEYS = [
+    ["recovery", "monitoring_in_lab"],
+    ["spark", "changes"],
+    ["team", "on_demand_in_lab"],
+    ["upgrade", "released_state"],
+    ["topology"],
+    ["install"],
+    ["interrupted"],
+    ["models"],
+    ["endpoint", "ownership"],
+    ["first_up", "hosts_as_found"],
+    ["fabric"],
+    ["h100"],
+    ["access"],
+    ["agents"],
+    ["gpt_oss"],
+]
+JOURNEY_OF = {f"test_{name}": journey[0] for journey in JOURNEYS for name in journey}
 
 
 def pytest_configure(config):
@@ -23,12 +40,17 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Puts the journeys first, the longest at the front, so that the workers end together."""
+    """Puts the journeys first. A worker takes a whole journey, or a whole file of other tests."""
+    places = dict.fromkeys(items, len(JOURNEY_OF))
     for item in items:
+        group = item.path.stem
         if "lab" in item.fixturenames:
+            if group not in JOURNEY_OF:
+                raise pytest.UsageError(f"Add {item.path.name} to a journey in tests/conftest.py")
             item.add_marker("lab")
-    places = {f"test_{name}": place for place, name in enumerate(LONGEST.split())}
-    items.sort(key=lambda item: ("lab" not in item.fixturenames, places.get(item.path.stem, 99)))
+            places[item], group = list(JOURNEY_OF).index(group), JOURNEY_OF[group]
+        item.add_marker(pytest.mark.xdist_group(group))
+    items.sort(key=places.get)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -54,40 +76,63 @@ def lab_builds():
 
 @pytest.fixture(scope="session")
 def lab(lab_builds):
-    """This checkout's lab, with whatever the last test left in it: begin with `lab.boot(...)`.
+    """This checkout's lab, with whatever the last journey left in it: begin with `lab.boot(...)`.
 
     With LAB_KEEP=1 it stays up afterwards, to be looked at with scripts/lab.
     """
-    with exclusive(), saved.in_use():
-        lab = Lab()
+    with exclusive():
+        lab = Lab(lean=True)
         lab.down()
         yield lab
         if not os.environ.get("LAB_KEEP"):
             lab.down()
 
 
-@pytest.fixture(scope="module")
-def journey(lab):
-    """Boots a journey's hosts with `start(lab, name)` when its first test asks for them."""
-    return functools.cache(lambda start, name: start(lab, name))
+@pytest.fixture(scope="session")
+def begun(lab):
+    return functools.cache(lambda _journey, start, *arguments: start(lab, *arguments))
 
 
 @pytest.fixture
-def new_spark(lab, journey):
-    """The shipped stack on a pair that began the journey with no image or weights."""
+def journey(request, lab, begun):
+    """`journey(start, ...)` calls `start(lab, ...)` once in a journey. Faults end with a test."""
     with deployed.mended(lab):
-        yield journey(deployed.begin, "spark")
+        yield functools.partial(begun, JOURNEY_OF[request.path.stem])
 
 
 @pytest.fixture
-def spark(lab, journey):
-    """The shipped stack on a pair that began the journey serving it."""
-    with deployed.mended(lab):
-        yield journey(deployed.fresh, "spark")
+def new_spark(journey):
+    """The shipped stack, on a pair that began with no image or weights, and has sudo passwords."""
+    return journey(_with_passwords)
+
+
+def _with_passwords(lab):
+    head = spec.spark("spark-a", sudo_password="one", docker_group=True, containerd_store=True)
+    pair = deployed.begin(lab, "spark", head, spec.spark("spark-b", sudo_password="two"))
+    pair.stack.secret("sudoPassword", "one")
+    pair.stack.secret("sudoPassword-spark-b", "two")
+    return pair
 
 
 @pytest.fixture
-def h100(lab, journey):
-    """The shipped stack on a host that began the journey serving it."""
-    with deployed.mended(lab):
-        yield journey(deployed.fresh, "h100")
+def spark(journey):
+    """The shipped stack, on a pair that began the journey by deploying it."""
+    return journey(deployed.serve, "spark")
+
+
+@pytest.fixture
+def chat_pair(journey):
+    """The same for the chat example."""
+    return journey(deployed.serve, "chat")
+
+
+@pytest.fixture
+def h100(journey):
+    """The same for the h100 stack."""
+    return journey(deployed.serve, "h100")
+
+
+@pytest.fixture
+def team_pair(journey):
+    """The team example, on a pair that began with no image or weights."""
+    return journey(deployed.begin, "team")

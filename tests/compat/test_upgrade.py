@@ -1,18 +1,24 @@
 """Stacks that a released version deployed, taken over by today's code."""
 
+import operator
+import shutil
 import ssl
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
 
 from lab import deployed, released
+from lab.host import Host
 from lab.monitoring import query
-from lab.observe import CACHE, chat
+from lab.observe import CACHE, chat, ranks
 from lab.system import wait_until
 from lab.team import HELLO, KEY
+from lab.user import BACKEND
 
 EARLY, LATE = released.COMMITS
+OLD_BACKEND = BACKEND.with_name("old-backend")
 WEIGHTS = f"find {CACHE}/hub -path '*/blobs/*' -type f -printf '%i %p\\n' | sort"
 
 
@@ -38,20 +44,24 @@ def upgrade(lab, old, *models):
     assert "Nothing was removed" not in up.output
     assert [len(host.starts()) for host in old.hosts] == [2 * each for each in starts]
     assert all(weights) and [host.ssh(WEIGHTS).stdout for host in old.hosts] == weights
-    for name in ("endpoint", "caCertificate", "model"):
-        assert stack.outputs()[name] == outputs[name]
+    kept = operator.itemgetter("endpoint", "caCertificate", "model")
+    assert kept(stack.outputs()) == kept(outputs)
     assert [answers(lab, outputs, each) for each in models] == [200] * len(models)
     assert answers(lab, outputs, models[0], key="not-a-key-of-the-stack") == 401
     assert stack.up("--refresh").own_changes == {}
     return lab.internet.uplink_bytes() - downloaded
 
 
-def destroys_both_formats(old, version):
+def destroys_both_formats(old):
     """Ends with a `destroy` that is the first thing that today's code does to a stack."""
     old.stack.destroy()
     assert [old.left_behind(host) for host in old.hosts] == [set()] * len(old.hosts)
-    with released.code(old.stack, version, old.hosts) as theirs:
-        theirs.up()
+
+    shutil.rmtree(BACKEND)
+    OLD_BACKEND.rename(BACKEND)
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(Host.rewind, old.hosts))
+    wait_until(lambda: all(map(ranks, old.hosts)), "the release's engines to start")
     old.stack.destroy()
     assert [old.left_behind(host) for host in old.hosts] == [set()] * len(old.hosts)
 
@@ -66,6 +76,9 @@ def deploy(lab):
             old.stack.secret("apiKey", key)
         with released.code(old.stack, version, old.hosts) as theirs:
             theirs.up()
+            shutil.copytree(BACKEND, OLD_BACKEND)
+            for host in old.hosts:
+                host.save()
         return old
 
     return with_release
@@ -77,7 +90,7 @@ def test_a_pair_behind_caddy(lab, deploy):
     assert chat(pair.head, pair.port)
     holding_the_key = f"grep -rlsF -D skip {KEY} /etc /var/lib/trtllm-deploy"
     assert pair.head.ssh(holding_the_key, check=False).stdout == ""
-    destroys_both_formats(pair, EARLY)
+    destroys_both_formats(pair)
 
 
 def test_a_team_with_a_gateway_and_monitoring(lab, deploy):
@@ -90,4 +103,4 @@ def test_a_team_with_a_gateway_and_monitoring(lab, deploy):
     wait_until(lambda: query(head, "count(up == 1) == count(up)"), "every target to be up", 60)
     keys = peer.ssh("cat /home/$LOGIN/.ssh/authorized_keys").stdout
     assert "metrics-only" not in keys and "gateway-report" not in keys
-    destroys_both_formats(team, LATE)
+    destroys_both_formats(team)

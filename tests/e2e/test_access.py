@@ -15,8 +15,6 @@ from lab.snapshot import snapshot
 from lab.system import NAME, run, wait_until, write
 
 PASSWORDS = {"h100": 'it\'s a "canary" $PASS %s', "gate": "another canary"}
-
-
 PASSPHRASE = "canary passphrase"
 
 

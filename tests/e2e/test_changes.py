@@ -1,34 +1,28 @@
-"""Changes to a serving pair: bad ones, drift, a pause, a new image and model, and the examples."""
+"""Changes to a serving pair: bad ones, drift, a pause, a new image and model, and two destroys."""
 
+import dataclasses
 import json
 import re
+import time
 
-from lab import team
 from lab.observe import CACHE, DRAFT, QWEN, chat, containers, models, supervisor
 from lab.system import wait_until
 from trtllm_deploy.node.artifacts.copying import STREAM_BYTES
 
 THEIRS = "caddy:2.10.2"  # an image that the stack did not pull
 OLD, NEW = (f"nvcr.io/nvidia/tensorrt-llm/release:1.3.0rc{number}" for number in (12, 13))
-
-
 MODEL = "nvidia/Qwen3-8B-FP8"
-
-
 NODE = "/usr/local/lib/trtllm-deploy/node"
-
-
+FORGET = "TRTLLM_DEPLOY_FORGET_UNREACHABLE"
 # Replaces a library as a package upgrade does, and then runs what apt runs.
 UPGRADE = """set -e
 library=$(realpath /usr/lib/*-linux-gnu/libz.so.1); cp "$library" "$library.new"
 mv "$library.new" "$library"; needrestart -r a -l 2>&1"""
-
-
 LOSSY_DOCKER = """#!/bin/bash
 [ "$1" = save ] || exec /usr/bin/docker "$@"
 /usr/bin/docker "$@" >/tmp/saved.tar
 largest=$(tar -tvf /tmp/saved.tar | sort -nk3 | awk 'END {print $NF}')
-tar --delete -f /tmp/saved.tar "$largest" && cat /tmp/saved.tar
+tar --delete -f /tmp/saved.tar "$largest" && cat /tmp/saved.tar && rm /tmp/saved.tar
 """
 
 
@@ -61,10 +55,8 @@ def test_a_bad_change_is_rolled_back_and_state_does_not_claim_it(spark):
     assert chat(head)
     assert stack.outputs()["endpoint"] == "http://127.0.0.1:8355/v1"
     assert stack.preview().changes["model-activate"] == "update"
-
-    set_fraction(stack, 0.9)
-    stack.up()
     assert fractions(head)[starts:] == [0.00001, 0.9]
+    set_fraction(stack, 0.9)  # the next test finds that this restarts nothing
 
 
 def test_a_refresh_repairs_files_on_disk_without_a_restart_or_a_download(lab, spark):
@@ -159,7 +151,7 @@ def test_a_host_pulls_for_itself_when_docker_save_leaves_out_a_layer(spark):
     """The head has the containerd image store and the worker the classic one."""
     head, worker = spark.hosts
     for source, target, verb, image, version in (
-        (worker, head, "pull", "prom/prometheus:v2.53.3", "--version"),
+        (worker, head, "pull", THEIRS, "caddy version"),
         (head, worker, "send-image", "prom/alertmanager:v0.28.1", "--version"),
     ):
         source.ssh('docker pull -q "$1"', image)
@@ -171,21 +163,37 @@ def test_a_host_pulls_for_itself_when_docker_save_leaves_out_a_layer(spark):
         assert target.ssh('docker run --rm "$1" $2', image, version).ok
 
 
-def test_the_examples_for_a_pair_serve(lab, spark):
-    stack, head = spark.stack, spark.head
+def test_the_gpt_oss_example_for_a_pair_serves(lab, spark):
     lab.internet.restart_hub()
-    stack.imitate("chat")
-    stack.secret("apiKey", team.KEY)
-    stack.configure(expose="lan")
-    stack.up()
-    outputs, long_prompt = stack.outputs(), [{"role": "user", "content": "word " * 3000}]
-    with lab.network(), team.client(outputs["endpoint"]) as api:
-        reply = api.chat.completions.create(
-            model=outputs["model"], messages=long_prompt, temperature=0.7
-        )
-    assert reply.choices[0].message.reasoning_content
+    spark.stack.imitate("gpt-oss-120b")
+    spark.stack.up()
+    assert models(spark.head) == ["openai/gpt-oss-120b"]
+    assert chat(spark.head)
 
-    stack.imitate("gpt-oss-120b")
-    stack.up()
-    assert models(head) == ["openai/gpt-oss-120b"]
-    assert chat(head)
+
+def test_destroy_leaves_only_the_downloads_and_with_them_up_needs_no_internet(lab, spark):
+    spark.stack.destroy()
+    for host in spark.hosts:
+        assert spark.left_behind(host) == set()
+        assert host.ssh(f"ls {CACHE}/hub").stdout.count("models--") == 2
+
+    lab.internet.cut()
+    assert "its own index" in spark.stack.up().stdout
+    assert chat(spark.head)
+
+
+def test_destroy_gives_up_on_a_dead_host_and_can_be_told_to_forget_it(spark):
+    stack, (head, worker) = spark.stack, spark.hosts
+    worker.fault("freeze-sshd")  # test_access.py has a host that drops every packet
+    started = time.monotonic()
+    destroy = stack.destroy(check=False)
+    assert time.monotonic() - started < 30  # the promised deadline, not a measure of speed
+    assert f"`export {FORGET}=spark-b`" in destroy.errors[0]
+    assert "Traceback" not in destroy.output
+
+    dataclasses.replace(stack, env={FORGET: "spark-b"}).destroy()
+    assert not stack.export()["deployment"].get("resources")
+    assert spark.left_behind(head) == set()
+    worker.clear()
+    worker.ssh("/usr/local/lib/trtllm-deploy/node uninstall")
+    assert spark.left_behind(worker) == set()

@@ -74,13 +74,9 @@ esac
 
 class Project:
     def __init__(self, folder):
-        self.folder, self.env = folder, os.environ | workspace.variables(folder)
+        self.folder, self.env = folder, workspace.project(folder, "trtllm", PROGRAM)
         self.env |= {"XDG_CACHE_HOME": str(folder / "cache"), "HTTPS_PROXY": "http://127.0.0.1:1"}
         self.env.pop("TIKTOKEN_ENCODINGS_BASE", None)
-        (folder / "Pulumi.yaml").write_text(
-            f"name: trtllm\nruntime:\n  name: python\n  options:\n    virtualenv: {sys.prefix}\n"
-        )
-        (folder / "__main__.py").write_text(PROGRAM)
 
     def pulumi(self, *arguments, stdin=""):
         where = {"cwd": self.folder, "env": self.env}

@@ -1,7 +1,6 @@
-"""One model on the LAN: its gateway through good and bad changes, and a teammate's destroy."""
+"""One model on the LAN: its gateway through good and bad changes, until it is removed."""
 
 import contextlib
-import dataclasses
 import json
 import ssl
 
@@ -10,16 +9,10 @@ import openai
 import pytest
 
 from lab import team
-from lab.deployed import logs_in_without_a_restart
-from lab.observe import (
-    TINYLLAMA,
-    chat,
-    containers,
-    recovers,
-)
+from lab.observe import TINYLLAMA, chat, containers, recovers
 from lab.system import wait_until
 
-KEY, NEW_KEY = team.KEY, "second-key-0123456789"
+KEY, OLD_KEY, NEW_KEY = team.KEY, "first-key-0123456789", "second-key-0123456789"
 HELLO = {"model": TINYLLAMA, "messages": [{"role": "user", "content": "Paris is great because"}]}
 
 
@@ -34,9 +27,10 @@ def answers(lab, url, key=KEY):
         return api.chat.completions.create(model="any", messages=team.HELLO, max_tokens=4).choices
 
 
-def test_the_gateway_passes_only_inference_with_the_key_and_changes_without_a_reload(lab, h100):
+def test_the_gateway_passes_only_inference_with_the_key(lab, h100):
     stack, host = h100.stack, h100.head
-    stack.secret("apiKey", KEY)
+    stack.secret("apiKey", OLD_KEY)
+    stack.secret("apiKey-ann", KEY)
     stack.configure(expose="lan")
     stack.up()
     outputs = stack.outputs()
@@ -55,28 +49,6 @@ def test_the_gateway_passes_only_inference_with_the_key_and_changes_without_a_re
         with pytest.raises(httpx.ConnectError):
             plain.get(f"http://{host.address}:8000/health")
 
-    stack.secret("apiKey", NEW_KEY)
-    stack.configure(gateway={"tls": True, "port": 8443})
-    stack.up()
-    outputs = stack.outputs()
-    assert len(host.starts()) == 1
-    assert NEW_KEY not in json.dumps(stack.export())
-    recovers(host, host.reboot, 8000)
-    listing = f'curl -skf -H "Authorization: Bearer {NEW_KEY}" {outputs["endpoint"]}/models'
-    wait_until(lambda: host.ssh(listing, check=False).ok, "the gateway to see the model", 15)
-    with lab.network():
-        assert [each.id for each in client(outputs, NEW_KEY).models.list()] == [TINYLLAMA]
-        with pytest.raises(openai.AuthenticationError):
-            client(outputs, KEY).models.list()
-
-    stack.configure(expose="open", gateway=None)
-    assert "expose" in "".join(stack.up().warnings)
-    outputs = stack.outputs()
-    assert containers(host) == ["trtllm-openai"]
-    assert not host.ssh("ls /var/lib/trtllm-deploy | grep -E 'gateway|keys'", check=False).stdout
-    with lab.network():
-        assert [each.id for each in client(outputs, "none").models.list()] == [TINYLLAMA]
-
 
 def listed_keys(stack):
     printed = stack.user.run("trtllm-deploy", "keys", "--json", "--stack", stack.name).stdout
@@ -85,12 +57,7 @@ def listed_keys(stack):
 
 def test_a_failed_change_is_rolled_back_and_holds_back_no_revocation(lab, h100):
     stack, host = h100.stack, h100.head
-    stack.secret("apiKey-ann", KEY)
-    stack.configure(expose="lan")
-    stack.up()
-    url = stack.outputs()["endpoint"]
-    assert url.endswith(":8001/v1")
-
+    url = f"http://{host.address}:8001/v1"
     no_haproxy = {"image": stack.settings()["image"]}
     with stack.trying(gateway=no_haproxy), lab.network(), team.steady_load(url, "any") as tally:
         assert "previous gateway is still serving" in stack.failed_up()
@@ -99,13 +66,13 @@ def test_a_failed_change_is_rolled_back_and_holds_back_no_revocation(lab, h100):
 
     stack.configure(apiKey=None)
     assert listed_keys(stack) == {"ann": "works", "default": "works, and is revoked at the next up"}
-    assert answers(lab, url, NEW_KEY)
+    assert answers(lab, url, OLD_KEY)
     assert "The key default stops working." in stack.preview().output
     with stack.trying(serve=stack.settings().get("serve", {}) | {"kvCacheFraction": 0.00001}):
         assert "previous release was restored" in stack.failed_up()
     assert listed_keys(stack) == {"ann": "works"}
     with pytest.raises(openai.AuthenticationError):
-        answers(lab, url, NEW_KEY)
+        answers(lab, url, OLD_KEY)
     wait_until(lambda: is_answered(lab, url), "the restored model")
 
 
@@ -113,6 +80,25 @@ def is_answered(lab, url):
     with contextlib.suppress(openai.APIConnectionError, openai.InternalServerError):
         return answers(lab, url)
     return False
+
+
+def test_a_new_key_and_tls_need_no_restart(lab, h100):
+    stack, host = h100.stack, h100.head
+    starts = len(host.starts())
+    stack.secret("apiKey-ann", NEW_KEY)
+    stack.configure(gateway={"tls": True, "port": 8443})
+    stack.up()
+    outputs = stack.outputs()
+    assert len(host.starts()) == starts
+    assert NEW_KEY not in json.dumps(stack.export())
+    with lab.network():
+        accepts_only_the_new_key(outputs)
+
+
+def accepts_only_the_new_key(outputs):
+    assert [each.id for each in client(outputs, NEW_KEY).models.list()] == [TINYLLAMA]
+    with pytest.raises(openai.AuthenticationError):
+        client(outputs, KEY).models.list()
 
 
 def test_it_swaps_ports_with_the_engine_and_listens_on_one_interface(lab, h100):
@@ -143,19 +129,23 @@ def test_it_swaps_ports_with_the_engine_and_listens_on_one_interface(lab, h100):
     host.ssh(add.format("100.64.0.8"))
     wait_until(lambda: is_served_at("100.64.0.8"), "the gateway to follow the interface")
     assert listening() == {"100.64.0.8:8000", "127.0.0.1:8000"}
+    with host.network():
+        accepts_only_the_new_key(outputs | {"endpoint": "https://100.64.0.8:8000/v1"})
     host.ssh("ip link delete vpn0")
 
 
-def test_a_teammate_renames_previews_updates_without_a_restart_and_destroys(lab, h100):
-    h100.stack.pulumi("stack", "rename", "production")
-    theirs, host = (
-        dataclasses.replace(h100.stack, name="production", user=lab.teammate()),
-        h100.head,
-    )
-    assert "model-activate" not in theirs.up().changes
-    assert "trtllm/production@" in host.path("/etc/trtllm-deploy/ledger.json").read_text()
-    assert theirs.preview(offline=True).changes == {}
-    assert logs_in_without_a_restart(theirs, host)
-    assert "ssh-ed25519" not in theirs.file.read_text()
-    theirs.destroy()
-    assert [each for each in h100.left_behind(host) if "authorized_keys" not in each] == []
+def test_an_open_engine_takes_the_port_of_the_gateway_that_goes_unless_it_fails(lab, h100):
+    stack, host = h100.stack, h100.head
+    stack.configure(expose="open", gateway=None, serve=stack.settings()["serve"] | {"port": 8000})
+    with stack.trying(options={"kv_cache_config": {"free_gpu_memory_fraction": 0.00001}}):
+        failed = stack.up(check=False)
+    assert "previous release was restored" in failed.errors[0]
+    assert "expose" in "".join(failed.warnings)
+    assert host.ssh("curl -skf https://127.0.0.1:8000/health").ok
+
+    stack.up()
+    outputs = stack.outputs()
+    assert containers(host) == ["trtllm-openai"]
+    assert not host.ssh("ls /var/lib/trtllm-deploy | grep -E 'gateway|keys'", check=False).stdout
+    with lab.network():
+        assert [each.id for each in client(outputs, "none").models.list()] == [TINYLLAMA]

@@ -105,7 +105,9 @@ def test_three_heads_download_once_onto_a_nas_and_another_disk(lab, journey):
     def downloaded():
         return sum(each["sent"] for each in lab.internet.hub_requests() if "xet" in each["path"])
 
-    image = sum(each.path.stat().st_size for each in images.tensorrt_llm("1.3.0rc12").layers)
+    image = sum(
+        each.path.stat().st_size for each in images.tensorrt_llm("1.3.0rc12", lean=True).layers
+    )
     assert downloaded() == shards
     assert lab.internet.uplink_bytes() - before < shards + 1.5 * image
     journals = [host.ssh('journalctl -t sudo --since "$1"', since).stdout for host in (b, c)]

@@ -1,8 +1,17 @@
-"""A new pair with one fault after another, until its first `up` succeeds."""
+"""A new pair with one fault after another, none of which lets its first `up` succeed."""
 
 from lab import hub
 from lab.internet import FOREIGN_IMAGE
-from lab.observe import chat, job
+from lab.observe import job
+
+
+def test_preview_needs_no_network_and_no_key(lab, new_spark):
+    away = lab.user.key.rename(lab.user.home / "away")
+    preview = new_spark.stack.preview("--diff", offline=True)
+    away.rename(lab.user.key)
+    assert set(preview.changes.values()) == {"create"}
+    assert "max_draft_len" in preview.stdout
+    assert "1024 tokens" in preview.output
 
 
 def test_preflight_reports_all_of_each_hosts_faults_before_any_download(lab, new_spark):
@@ -27,7 +36,8 @@ def test_preflight_knows_what_cannot_fit_and_what_shares_the_memory(new_spark):
     assert "GB10" in said
 
 
-def test_each_up_checks_a_broken_fabric_again_and_destroy_leaves_nothing(lab, new_spark):
+def test_each_up_checks_a_broken_fabric_again(lab, new_spark):
+    lab.internet.throttle(1)  # the image is pulled meanwhile, and the next test interrupts that
     stack, worker = new_spark.stack, new_spark.hosts[1]
     for fault, words in {
         "cut-fabric": "spark-b has no fabric port with a cable",
@@ -37,22 +47,10 @@ def test_each_up_checks_a_broken_fabric_again_and_destroy_leaves_nothing(lab, ne
         worker.fault(fault)
         assert words in stack.failed_up()
         worker.clear()
-    stack.destroy()
-    assert [new_spark.left_behind(host) for host in new_spark.hosts] == [set(), set()]
 
 
-def test_destroy_after_a_killed_first_up_leaves_nothing(lab, new_spark):
-    lab.internet.throttle(20)
+def test_destroy_after_failed_runs_and_a_killed_one_leaves_nothing(lab, new_spark):
+    lab.internet.throttle(1)
     new_spark.stack.kill_up(lambda: job(new_spark.head, "pull-*"))
     new_spark.stack.destroy()
     assert [new_spark.left_behind(host) for host in new_spark.hosts] == [set(), set()]
-
-
-def test_a_worker_that_fails_and_hangs_ends_the_start_and_sockets_only_warn(new_spark):
-    stack, (head, worker) = new_spark.stack, new_spark.hosts
-    worker.fault("no-rdma")
-    worker.fault("worker-error", "CUDA out of memory. Tried to allocate 1.00 GiB")
-    assert "kvCacheFraction" in stack.failed_up().partition("Remedy:")[2]
-    worker.clear("worker-error")
-    assert "sockets" in "".join(stack.up().warnings).lower()
-    assert chat(head)

@@ -13,7 +13,7 @@ import httpx
 import openai
 import pytest
 
-from lab.front_door import HI, KEYS, LONG, front_door
+from lab.front_door import HI, KEYS, LONG
 from lab.system import wait_until, write
 from trtllm_deploy.node.protocol.errors import Failure
 from trtllm_deploy.node.protocol.gateway import Route, certificate_file
@@ -22,12 +22,6 @@ from trtllm_deploy.node.serving.gateway import haproxy, tls
 from trtllm_deploy.settings import Gateway
 
 pytestmark = pytest.mark.usefixtures("lab_builds")
-
-
-@pytest.fixture
-def team(tmp_path_factory):
-    with front_door(tmp_path_factory) as door:
-        yield door
 
 
 def test_a_request_goes_to_the_model_that_it_names(team):

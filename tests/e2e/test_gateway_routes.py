@@ -13,17 +13,11 @@ import httpx
 import openai
 import pytest
 
-from lab.front_door import HI, KEYS, LONG, front_door
+from lab.front_door import HI, KEYS, LONG
 from lab.system import wait_until
 from trtllm_deploy.node.protocol.gateway import Route
 
 pytestmark = pytest.mark.usefixtures("lab_builds")
-
-
-@pytest.fixture
-def team(tmp_path_factory):
-    with front_door(tmp_path_factory) as door:
-        yield door
 
 
 def test_what_is_not_served_is_told_the_true_reason(team):

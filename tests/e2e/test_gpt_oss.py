@@ -11,7 +11,7 @@ from lab.system import wait_until
 
 @pytest.fixture(scope="module")
 def gpt_oss(lab):
-    return deployed.first_up(lab, "gpt-oss")
+    return deployed.serve(lab, "gpt-oss")
 
 
 def test_it_serves_from_a_third_of_its_files_and_restarts_offline(lab, gpt_oss):

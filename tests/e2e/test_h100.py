@@ -16,14 +16,8 @@ from lab.observe import CACHE, TINYLLAMA, chat, inspect, models, recovers
 from lab.system import CHECKOUT, wait_until
 
 AWKWARD = "two words, \"double\" 'single' $HOME %n `id` \\ \nsecond line"
-
-
 OTHER_MODEL = "nvidia/Qwen3-8B-FP8"
-
-
 CUDA = "import ctypes; print(ctypes.CDLL('libcuda.so.1').cuInit(0))"
-
-
 IN_THE_IMAGE = 'docker run --rm --entrypoint python3 $1 "$(docker images -q)" -c "$2"'
 
 
@@ -46,7 +40,7 @@ def test_the_unit_behaves_as_in_the_guide(h100):
 
 def test_only_hosts_reach_the_internet_and_only_through_the_uplink(lab, h100):
     host, fetch = h100.head, "curl -sf https://nvcr.io/v2/"
-    assert h100.first_up.uplink_bytes > 100e6
+    assert h100.first_up.copies_of_the_image(host) > 0.9
     assert "via" not in lab.run("ip", "route").stdout
     lab.internet.cut()
     assert not host.ssh(fetch, check=False).ok
@@ -60,19 +54,14 @@ def test_the_image_has_hf_xet_and_gets_the_driver_only_when_it_asks_for_gpus(h10
     assert "libcuda.so.1: cannot open" in host.ssh(IN_THE_IMAGE, "", CUDA, check=False).stderr
 
 
-def test_a_recipe_for_the_same_model_changes_nothing(h100):
-    stack = h100.stack
-    with stack.trying(recipe="tinyllama-1.1b", image=None, model=None):
-        assert stack.up().own_changes == {"trtllm-notices": "create"}  # the recipe's note
-
-
-def test_a_new_version_of_node_changes_nothing_else(h100, tmp_path):
+def test_a_new_version_of_node_and_a_recipe_for_the_same_model_change_nothing_else(h100, tmp_path):
     package = shutil.copytree(CHECKOUT / "components/trtllm_deploy", tmp_path / "trtllm_deploy")
     (package / "node/newer.py").write_text("")
     node = h100.head.path("/usr/local/lib/trtllm-deploy/node")
     installed, starts = node.readlink(), h100.head.starts()
     newer = dataclasses.replace(h100.stack, env={"PYTHONPATH": str(tmp_path)})
-    assert newer.up().own_changes.keys() - {"trtllm-notices"} == {"h100-install"}
+    with newer.trying(recipe="tinyllama-1.1b", image=None, model=None):  # it has a note
+        assert newer.up().own_changes == {"h100-install": "update", "trtllm-notices": "create"}
     assert node.readlink() != installed
     assert h100.head.starts() == starts
 

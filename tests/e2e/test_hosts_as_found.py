@@ -1,8 +1,7 @@
 """Sparks that were set up by hand, and Pulumi on the head itself."""
 
-import pytest
+import re
 
-from lab import deployed, spec
 from lab.observe import CACHE, QWEN, chat
 from lab.snapshot import snapshot
 
@@ -20,25 +19,13 @@ netplan apply
 """
 
 
-@pytest.fixture(scope="module")
-def pair(lab):
-    """As the guide leaves them: with a fabric, and the image on the worker."""
-    pair = deployed.begin(
-        lab,
-        "spark",
-        spec.spark("spark-a", sudo_password="one", docker_group=True),
-        spec.spark("spark-b", sudo_password="two"),
-    )
-    head, worker = pair.hosts
+def test_what_is_in_the_way_is_refused_with_the_command_that_frees_it(new_spark):
+    """The guide leaves a fabric, and the image on the worker."""
+    stack, (head, worker) = new_spark.stack, new_spark.hosts
+    for host in new_spark.hosts:
+        host.ssh("rm -rf /home/nvidia/.cache")
     head.ssh(NETPLAN, "12", "14")
     worker.ssh(f"set -e; docker pull {IMAGE}{NETPLAN}", "13", "15")
-    pair.stack.secret("sudoPassword", "one")
-    pair.stack.secret("sudoPassword-spark-b", "two")
-    return pair
-
-
-def test_what_is_in_the_way_is_refused_with_the_command_that_frees_it(pair):
-    stack, (head, worker) = pair.stack, pair.hosts
     worker.ssh(f"docker run -d --rm --name trtllm-multinode {IMAGE} sleep inf")
     head.ssh("systemd-run -q -u squatter python3 -m http.server 8355")
     head.ssh("printf '[Service]\\nExecStart=true\\n' >/etc/systemd/system/trtllm-openai.service")
@@ -54,8 +41,8 @@ def test_what_is_in_the_way_is_refused_with_the_command_that_frees_it(pair):
     head.ssh("systemctl daemon-reload")
 
 
-def test_from_the_head_their_fabric_image_and_weights_are_used_and_outlast_a_purge(lab, pair):
-    stack, (head, worker) = pair.stack, pair.hosts
+def test_from_the_head_their_fabric_image_and_weights_are_used_and_outlast_a_purge(lab, new_spark):
+    pair, stack, (head, worker) = new_spark, new_spark.stack, new_spark.hosts
     download = f"-v {CACHE}:/root/.cache/huggingface {IMAGE} hf download {QWEN}"
     worker.ssh(
         f"runuser -u nvidia mkdir /home/nvidia/.cache; docker run --rm --net host {download}"
@@ -71,8 +58,8 @@ def test_from_the_head_their_fabric_image_and_weights_are_used_and_outlast_a_pur
 
     stack.configure(hosts=shipped, purgeOnDestroy=True)
     lab.user.alias(head, HostName="localhost")
-    up = lab.run("pulumi", "up", "--yes", "--stack", "spark", on=head)
-    assert "share the subnet 192.168.200.0/24" in up.output
+    said = a_worker_that_fails_and_hangs_ends_the_start_and_sockets_only_warn(lab, head, worker)
+    assert "share the subnet 192.168.200.0/24" in said
     assert chat(head)
     assert [host.ssh("ls /etc/netplan").stdout for host in pair.hosts] == netplan
     assert lab.internet.uplink_bytes() - downloaded < 1e6
@@ -87,3 +74,16 @@ def test_from_the_head_their_fabric_image_and_weights_are_used_and_outlast_a_pur
     assert worker.ssh("docker images -q").stdout
     assert worker.ssh(f"ls -d {CACHE}/hub/models*").stdout.count("models--") == 1
     assert worker.ssh(f"cat {CACHE}/hub/*FP4/snapshots/*/*.safetensors | wc -c").stdout != "0\n"
+
+
+def a_worker_that_fails_and_hangs_ends_the_start_and_sockets_only_warn(lab, head, worker):
+    up = ("pulumi", "up", "--yes", "--stack", "spark")
+    worker.fault("no-rdma")
+    worker.fault("worker-error", "CUDA out of memory. Tried to allocate 1.00 GiB")
+    failed = lab.run(*up, on=head, check=False)
+    assert not failed.ok and "Traceback" not in failed.output, failed.output
+    assert "kvCacheFraction" in failed.output.partition("Remedy:")[2]
+    worker.clear("worker-error")
+    said = lab.run(*up, "--skip-preview", on=head).output
+    assert re.search("(?i)warning: .*sockets", said)
+    return failed.output + said

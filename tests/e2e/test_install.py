@@ -1,5 +1,6 @@
 """The package away from this checkout, and on machines that do not exist at preview."""
 
+import contextlib
 import dataclasses
 import json
 import shutil
@@ -13,12 +14,11 @@ from lab.observe import TINYLLAMA, chat, containers, models
 from lab.previews import without_secrets
 from lab.stack import Stack
 from lab.system import CHECKOUT, run
+from trtllm_deploy.node.protocol import paths
 
 
-@pytest.fixture
-def source(tmp_path):
+def copy_source(folder):
     """What the package is built from, as it is now and not as it was last committed."""
-    folder = tmp_path / "source"
     shutil.copytree(CHECKOUT / "components", folder / "components")
     for name in ("pyproject.toml", "Pulumi.yaml", "__main__.py", ".gitignore"):
         shutil.copy(CHECKOUT / name, folder)
@@ -52,101 +52,121 @@ def venv(tmp_path_factory):
     return folder
 
 
-def init(venv, package, template, project):
+def init(venv, package, folder):
     """Installs the package, and has it write a project."""
-    tools = venv / "bin"
+    tools, project, source = venv / "bin", folder / "project", copy_source(folder / "source")
     run(tools / "pip", "uninstall", "--yes", "trtllm-deploy")
-    run(tools / "pip", "install", "--no-compile", package)
-    run(tools / "trtllm-deploy", "init", template, project)
+    run(tools / "pip", "install", "--no-compile", package(source))
+    run(tools / "trtllm-deploy", "init", "h100", project)
     (project / ".venv").symlink_to(venv)
     run(tools / "pip", "install", "--requirement", project / "requirements.txt")
     assert list(venv.glob("lib/*/site-packages/trtllm_deploy/py.typed"))
+    shutil.rmtree(source)
+    return project
 
 
 @pytest.fixture(scope="module")
-def host(lab):
-    return lab.boot(spec.h100())[0]
-
-
-@pytest.mark.parametrize("package", [wheel, git])
-def test_a_project_outside_the_checkout_deploys(lab, host, venv, source, tmp_path, package):
-    project = tmp_path / "project"
-    init(venv, package(source), "h100", project)
-    shutil.rmtree(source)
-
-    stack = new_stack(lab, "h100", project)
-    stack.up()
-    assert lab.run(project / ".venv/bin/trtllm-deploy", "chat", "Hello", cwd=project).stdout.strip()
-    stack.destroy("--remove")
-    assert containers(host) == []
-
-
-@pytest.fixture
 def cloud(lab):
     """Each VM is a new machine, and may get the address of the one before."""
     lab.boot()
+    with vendor(lab, "rented") as running:
+        yield running
 
+
+@contextlib.contextmanager
+def vendor(lab, name):
     def boot(vm):
-        (host,) = lab.add(spec.h100("rented"), introduce=False)
+        (host,) = lab.add(spec.h100(name), introduce=False)
         for key in vm.public_keys:
             host.authorize(key)
         return host.address
 
-    vendor = massed_compute.Cloud(on_launch=boot, on_terminate=lambda _: lab["rented"].remove())
-    with lab.network(), massed_compute.serve(vendor):
-        yield vendor
+    cloud = massed_compute.Cloud(on_launch=boot, on_terminate=lambda _: lab[name].remove())
+    with contextlib.ExitStack() as serving:
+        with lab.network():
+            serving.enter_context(massed_compute.serve(cloud))
+        yield cloud
 
 
-def rented(stack, cloud, key):
+def with_token(stack, cloud, key):
     stack.secret(key, massed_compute.TOKEN)
     return dataclasses.replace(stack, env={"MASSED_COMPUTE_API_BASE_URL": cloud.url})
 
 
-def test_a_rented_vm_serves_comes_back_and_never_outlasts_destroy(lab, cloud):
-    stack = rented(lab.stack("rented"), cloud, "massedComputeToken")
-    stack.configure(monitoring={"prometheus": False})
-    up = stack.up()
-    own = json.loads(stack.outputs()["metricsTargets"])[0]
+@pytest.fixture(scope="module")
+def rented(lab, cloud, venv, tmp_path_factory):
+    """The example, in a project that the package wrote when installed from a wheel."""
+    project = init(venv, wheel, tmp_path_factory.mktemp("wheel"))
+    shutil.copy(CHECKOUT / "examples/Pulumi.rented.yaml", project)
+    return with_token(new_stack(lab, "rented", project), cloud, "massedComputeToken")
+
+
+def command(stack, *arguments):
+    own = stack.project / ".venv/bin/trtllm-deploy"
+    return stack.user.run(own, *arguments, cwd=stack.project, env=stack.env).stdout
+
+
+def autostop(stack):
+    return json.loads(command(stack, "autostop", "--idle-minutes", "1", "--yes", "--json"))
+
+
+def test_from_a_wheel_a_rented_vm_serves_and_comes_back(lab, cloud, rented):
+    rented.configure(monitoring={"prometheus": False})
+    up, outputs = rented.up(), rented.outputs()
+    own = json.loads(outputs["metricsTargets"])[0]
     scrape = f"curl -s {own['targets'][0]}{own['labels']['__metrics_path__']}"
     assert "trtllm_deploy_rented_cost_dollars{}" in lab["rented"].ssh(scrape).stdout
     assert models(lab["rented"], 8000) == [TINYLLAMA]
-    assert stack.outputs()["hourlyPrice"] == 2.73
-    assert massed_compute.PASSWORD not in up.output + json.dumps(stack.export())
+    assert outputs["hourlyPrice"] == 2.73
+    assert massed_compute.PASSWORD not in up.output + json.dumps(rented.export())
 
     lab["rented"].remove()
     cloud.vms.clear()
-    stack.up("--refresh")
+    rented.up("--refresh")
     assert chat(lab["rented"], 8000)
 
-    def autostop(minutes):
-        command = ("autostop", "--stack", "rented", "--idle-minutes", minutes, "--yes", "--json")
-        return json.loads(lab.run("trtllm-deploy", *command, env=stack.env).stdout)
-
-    (vm,), (host,) = cloud.billing, stack.settings()["hosts"]
-    stack.configure(hosts=[host | {"name": "renamed"}])
-    stack.up()
+    (vm,), (host,) = cloud.billing, rented.settings()["hosts"]
+    rented.configure(hosts=[host | {"name": "renamed"}])
+    rented.up()
     assert (cloud.vms, cloud.billing) == ([vm], [vm])
-    assert chat(lab["rented"], 8000)
-    busy = autostop("1")
+    assert command(rented, "chat", "Hello").strip()
+    busy = autostop(rented)
     assert (busy["destroyed"], busy["idleMinutes"] < 1) == (False, True)
 
-    cloud.tokens = {"rotated"}
-    stack.secret("massedComputeToken", "rotated")
-    time.sleep(60 * (1 - busy["idleMinutes"]))  # the supervisor's probes go on meanwhile
-    stopped = autostop("1")
-    assert (stopped["destroyed"], stopped["rented"]["renamed"]["cost"] > 0) == (True, True)
-    assert (cloud.billing, cloud.keys, autostop("1")["rented"]) == ([], [], {})
+
+def test_from_git_a_project_deploys(lab, cloud, venv, tmp_path):
+    (host,) = lab.add(spec.h100())
+    stack = new_stack(lab, "h100", init(venv, git, tmp_path))
+    stack.up()
+    assert command(stack, "chat", "Hello").strip()
+    stack.destroy("--remove")
+    assert containers(host) == []
 
 
 def test_a_users_own_program_takes_an_address_that_is_unknown_at_preview(lab, cloud, tmp_path):
     shutil.copy(CHECKOUT / "examples/library/__main__.py", tmp_path)
     (tmp_path / "Pulumi.yaml").write_text((CHECKOUT / "Pulumi.yaml").read_text())
     (tmp_path / ".venv").symlink_to(sys.prefix)
-    stack = rented(new_stack(lab, "own", tmp_path), cloud, "token")
-    assert stack.preview(offline=True).changes["qwen-activate"] == "create"
-    stack.up()
-    assert models(lab["rented"], 8000) == ["nvidia/Qwen3-8B-FP8"]
-    assert stack.outputs()["tunnel"].endswith(f"Ubuntu@{lab['rented'].address}")
-    lab["rented"].ssh("rm /home/Ubuntu/.ssh/authorized_keys")  # destroy needs no login
-    stack.destroy()
-    assert cloud.billing == []
+    with vendor(lab, "own") as account:
+        stack = with_token(new_stack(lab, "own", tmp_path), account, "token")
+        assert stack.preview(offline=True).changes["qwen-activate"] == "create"
+        stack.up()
+        assert models(lab["own"], 8000) == ["nvidia/Qwen3-8B-FP8"]
+        assert stack.outputs()["tunnel"].endswith(f"Ubuntu@{lab['own'].address}")
+        lab["own"].ssh("rm /home/Ubuntu/.ssh/authorized_keys")  # destroy needs no login
+        stack.destroy()
+    assert account.billing == []
+
+
+def test_autostop_ends_the_vm_that_has_been_idle_meanwhile(lab, cloud, rented):
+    """The supervisor's probes have gone on, and do not count as use."""
+
+    def idle_seconds():
+        return json.loads(lab["rented"].ssh(f"{paths.NODE} idleness").stdout)["seconds"]
+
+    cloud.tokens = {"rotated"}
+    rented.secret("massedComputeToken", "rotated")
+    time.sleep(max(0, 60 - idle_seconds()))
+    stopped = autostop(rented)
+    assert (stopped["destroyed"], stopped["rented"]["renamed"]["cost"] > 0) == (True, True)
+    assert (cloud.billing, cloud.keys, autostop(rented)["rented"]) == ([], [], {})

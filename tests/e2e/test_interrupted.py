@@ -44,7 +44,7 @@ def test_a_snapshot_shows_what_is_left_and_a_reboot_keeps_only_the_disk(h100):
 
 def test_a_transfer_outlives_a_killed_up_and_a_lost_connection(lab, h100):
     stack, host = h100.stack, h100.head
-    lab.internet.throttle(5)
+    lab.internet.throttle(2)
     pull = stack.kill_up(lambda: job(host, "pull-*"))
     stack.refresh("--clear-pending-creates")
     with stack.start_up() as up:
@@ -57,8 +57,7 @@ def test_a_transfer_outlives_a_killed_up_and_a_lost_connection(lab, h100):
         output = up.stdout.read()
     assert up.returncode == 0, output
     assert "pending" not in output
-    size = int(host.ssh("docker images -q | xargs docker inspect -f '{{.Size}}'").stdout)
-    assert lab.internet.uplink_bytes() < 1.1 * size
+    assert deployed.downloads(lab).copies_of_the_image(host) < 1.2
     assert chat(host, 8000)
 
 
@@ -135,12 +134,9 @@ def test_the_two_gpu_example_serves_from_the_hub_and_a_folder_and_a_purge_takes_
 
     repository = stack.settings()["model"].replace("/", "--")
     host.ssh(f"cp -rL {CACHE}/hub/models--{repository}/snapshots/* /srv/my-model")
-    stack.configure(model="/srv/my-model")
+    stack.configure(model="/srv/my-model", purgeOnDestroy=True)
     stack.up()
     assert models(host, 8000) == [stack.outputs()["model"]] == ["my-model"]
-
-    stack.configure(purgeOnDestroy=True)
-    stack.up()
     assert len(host.starts()) == starts + 2
     stack.destroy()
     host.ssh("rm -r /srv/my-model")

@@ -4,7 +4,6 @@ import json
 import os
 import signal
 import subprocess
-import sys
 import threading
 
 import pytest
@@ -33,10 +32,7 @@ DESTROY = ("destroy", "--yes", "--skip-preview")
 class Project:
     def __init__(self, folder, cloud):
         self.folder = folder
-        runtime = f"runtime:\n  name: python\n  options:\n    virtualenv: {sys.prefix}\n"
-        (folder / "Pulumi.yaml").write_text(f"name: rented\n{runtime}")
-        (folder / "__main__.py").write_text(PROGRAM)
-        self.env = os.environ | workspace.variables(folder)
+        self.env = workspace.project(folder, "rented", PROGRAM)
         self.env |= {"MASSED_COMPUTE_API_BASE_URL": cloud.url, "TOKEN": api.TOKEN, "HOSTS": "gpu"}
         self.env |= {"PRODUCT": "gpu_1x_h100", "KEY": loopback.make_key(folder / "key").read_text()}
         self.run("stack", "init", "test")

@@ -16,11 +16,7 @@ SECRETS = {
     "massedComputeToken": "CANARY-vendor-token",
     "alertWebhook": "http://127.0.0.1:9/services/CANARY-webhook",
 }
-
-
 ENV = {"WANDB_API_KEY": "CANARY-wandb", "LICENCE": "CANARY-licence", "NCCL_DEBUG": "VERSION"}
-
-
 CHAT = {
     "name": "chat",
     "model": "nvidia/Qwen3-8B-FP8",

@@ -3,6 +3,7 @@
 import json
 import re
 
+from lab import team
 from lab.monitoring import Webhook, promtool, query
 from lab.network import CONTROLLER
 from lab.observe import QWEN, chat, containers, inspect
@@ -21,8 +22,14 @@ def request(head, *flags, key=KEY, tokens=8):
     """A curl command that asks through the gateway."""
     body = {"model": "any", "prompt": PROMPT, "max_tokens": tokens, "ignore_eos": True}
     return [
-        *("curl", "-s", f"http://{head.address}:8356/v1/completions", *flags),
-        *("-H", f"Authorization: Bearer {key}", "--json", json.dumps(body | {"stream": True})),
+        "curl",
+        "-s",
+        f"http://{head.address}:8356/v1/completions",
+        *flags,
+        "-H",
+        f"Authorization: Bearer {key}",
+        "--json",
+        json.dumps(body | {"stream": True}),
     ]
 
 
@@ -36,8 +43,8 @@ def top_under_load(stack, head):
     return report
 
 
-def test_monitoring_is_added_tells_of_a_lost_host_and_is_removed(lab, spark):
-    stack, (head, peer) = spark.stack, spark.hosts
+def test_monitoring_is_added_tells_of_a_lost_host_and_is_removed(lab, chat_pair):
+    stack, (head, peer) = chat_pair.stack, chat_pair.hosts
     assert "1/1 serving" in command(stack, "top", "--seconds", "1").stdout
     assert "no keys or tokens" in command(stack, "usage").stderr
     before = snapshot(peer)
@@ -48,8 +55,10 @@ def test_monitoring_is_added_tells_of_a_lost_host_and_is_removed(lab, spark):
         stack.secret("apiKey-ci", KEY)
         stack.configure(monitoring=OPTIONS, expose="lan", stallSeconds=20)
         assert stack.up().changes["model-activate"] == "update"
-        assert stack.outputs()["prometheus"] == "http://127.0.0.1:9090"
+        outputs = stack.outputs()
+        assert outputs["prometheus"] == "http://127.0.0.1:9090"
         check_commands(stack, head)
+        check_a_chat_client(outputs)
         check_dashboard(head)
         check_confinement(stack, head, peer)
         switch.wait_for("Watchdog")
@@ -103,6 +112,15 @@ def check_commands(stack, head):
     assert usage["tokens"][QWEN]["generated"] == 8 + 8 + 2000
     counter = 'sum(trtllm_deploy_tokens_total{key="ci", kind="completion"}) == 2016'
     wait_until(lambda: query(head, counter), "Prometheus to agree", 30)
+
+
+def check_a_chat_client(outputs):
+    long_prompt = [{"role": "user", "content": "word " * 3000}]
+    with team.client(outputs["endpoint"], KEY) as api:
+        reply = api.chat.completions.create(
+            model=outputs["model"], messages=long_prompt, temperature=0.7
+        )
+    assert reply.choices[0].message.reasoning_content
 
 
 def check_dashboard(head):

@@ -6,7 +6,7 @@ import json
 import openai
 import pytest
 
-from lab import deployed, team
+from lab import team
 from lab.observe import TINYLLAMA, containers
 from lab.system import wait_until
 from lab.team import HELLO, KEY
@@ -27,19 +27,14 @@ MODELS = [
 ]
 
 
-@pytest.fixture(scope="module")
-def pair(lab):
-    pair = deployed.begin(lab, "team")
-    pair.stack.secret("apiKey", KEY)
-    pair.stack.secret("apiKey-ci", OTHER_KEY)
-    pair.stack.configure(models=MODELS, keys=[{"name": "ci", "models": ["small"]}])
-    pair.stack.up()
-    return pair
+@pytest.fixture
+def pair(team_pair):
+    return team_pair
 
 
 @pytest.fixture
 def api(lab, pair):
-    with deployed.mended(lab), lab.network(), team.client(url(pair)) as client:
+    with lab.network(), team.client(url(pair)) as client:
         yield client.with_options(timeout=90)
 
 
@@ -61,8 +56,13 @@ def command(pair, *arguments, check=True):
 
 
 def test_up_proves_each_and_only_a_permitted_request_wakes_one(pair, api):
+    head, peer = (len(host.starts()) for host in pair.hosts)
+    pair.stack.secret("apiKey", KEY)
+    pair.stack.secret("apiKey-ci", OTHER_KEY)
+    pair.stack.configure(models=MODELS, keys=[{"name": "ci", "models": ["small"]}])
+    pair.stack.up()
     wait_until(lambda: loaded(pair) == {"small"}, "the proved models to sleep")
-    assert [len(host.starts()) for host in pair.hosts] == [3, 1]
+    assert [len(host.starts()) for host in pair.hosts] == [head + 3, peer + 1]
     states = {each.id: each.status for each in api.models.list()}
     assert states == dict.fromkeys(("near", "far", "both"), "asleep") | {"small": "serving"}
     with pytest.raises(openai.PermissionDeniedError):
@@ -79,7 +79,7 @@ def test_up_proves_each_and_only_a_permitted_request_wakes_one(pair, api):
 
 
 def test_clients_of_models_that_exclude_each_other_lose_nothing_even_in_an_up(pair, api):
-    small = team.ports(pair.stack)["small"]
+    small, starts = team.ports(pair.stack)["small"], len(pair.head.starts())
     changed = [*MODELS[:2], MODELS[2] | {"serve": team.GOOD_CHANGE}, MODELS[3]]
     pair.stack.configure(models=changed)
     before = {name: sum(team.served(h, name) for h in pair.hosts) for name in ("near", "both")}
@@ -91,7 +91,7 @@ def test_clients_of_models_that_exclude_each_other_lose_nothing_even_in_an_up(pa
         pair.stack.up()
         wait_until(has_progressed, "both clients to be answered", 180)
     assert not tally.failures, str(tally)
-    assert sum(each["port"] == small for each in pair.head.starts()) == 1
+    assert small not in [each["port"] for each in pair.head.starts()[starts:]]
 
 
 def test_unload_waits_for_an_open_stream_and_a_failed_load_is_told(pair, api):

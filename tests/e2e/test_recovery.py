@@ -1,9 +1,8 @@
-"""Faults on a serving pair, with no Pulumi running, until a host is lost for good.
+"""Faults on a serving pair, with no Pulumi running.
 
 These need real processes, MPI or a network. test_supervisor_in_memory.py has the others.
 """
 
-import dataclasses
 import json
 import time
 
@@ -12,12 +11,10 @@ import pytest
 from lab.observe import chat, containers, ranks, recovers, supervisor
 from lab.system import wait_until
 
-FORGET = "TRTLLM_DEPLOY_FORGET_UNREACHABLE"
-
 
 @pytest.fixture
-def pair(spark):
-    return spark.hosts
+def pair(chat_pair):
+    return chat_pair.hosts
 
 
 @pytest.mark.parametrize("victim", [0, 1], ids=["head", "worker"])
@@ -59,12 +56,12 @@ def test_after_a_power_cut_the_head_waits_for_its_peer_and_needs_no_internet(lab
     recovers(head, worker.power_on)
 
 
-def test_busy_is_not_down_and_a_hang_that_spins_is_healed(spark):
+def test_busy_is_not_down_and_a_hang_that_spins_is_healed(chat_pair):
     """With this stallSeconds, 15 s with no answer is past both limits."""
-    stack, (head, worker) = spark.stack, spark.hosts
-    serve = {"port": 8355, "maxNumTokens": 4096}
-    stack.configure(stallSeconds=10, contextLength=32768, serve=serve)
-    assert "A prompt may have up to 32,768 tokens" in stack.up().output
+    stack, (head, worker) = chat_pair.stack, chat_pair.hosts
+    assert "A prompt may have up to 32,768 tokens" in chat_pair.first_up.stdout
+    stack.configure(stallSeconds=10)
+    stack.up()
     body = {"model": "any", "messages": [{"role": "user", "content": "word " * 12000}]}
     curl = 'curl -sf 127.0.0.1:8355/v1/chat/completions -H "Content-Type: application/json" -d "$1"'
     assert json.loads(head.ssh(curl, json.dumps(body)).stdout)["usage"]["prompt_tokens"] > 12000
@@ -100,8 +97,8 @@ def test_it_comes_back_after_the_worker_loses_its_power_or_its_cable(pair):
     recovers(head, worker.clear)
 
 
-def test_a_frozen_rank_is_noticed_and_silent_starts_are_capped_until_a_refresh(pair, spark):
-    stack, (head, worker) = spark.stack, pair
+def test_a_frozen_rank_is_noticed_and_silent_starts_are_capped_until_a_refresh(chat_pair):
+    stack, (head, worker) = chat_pair.stack, chat_pair.hosts
     starts = len(head.starts())
     stack.configure(stallSeconds=10, silenceSeconds=5, maxRestarts=supervisor(head)["starts"])
     stack.up()
@@ -122,20 +119,3 @@ def test_a_frozen_rank_is_noticed_and_silent_starts_are_capped_until_a_refresh(p
     stack.configure(stallSeconds=None, silenceSeconds=None, maxRestarts=None)
     stack.up("--refresh")
     assert chat(head)
-
-
-def test_destroy_gives_up_on_a_dead_host_and_can_be_told_to_forget_it(spark):
-    stack, (head, worker) = spark.stack, spark.hosts
-    worker.fault("freeze-sshd")  # test_access.py has a host that drops every packet
-    started = time.monotonic()
-    destroy = stack.destroy(check=False)
-    assert time.monotonic() - started < 30  # the promised deadline, not a measure of speed
-    assert f"`export {FORGET}=spark-b`" in destroy.errors[0]
-    assert "Traceback" not in destroy.output
-
-    dataclasses.replace(stack, env={FORGET: "spark-b"}).destroy()
-    assert not stack.export()["deployment"].get("resources")
-    assert spark.left_behind(head) == set()
-    worker.clear()
-    worker.ssh("/usr/local/lib/trtllm-deploy/node uninstall")
-    assert spark.left_behind(worker) == set()

@@ -33,13 +33,12 @@ pytestmark = pytest.mark.skipif(
 # steps.json has each step's host and the script that its `node` runs.
 PROGRAM = """
 import json, pathlib, pulumi
-from trtllm_deploy._steps import host, quiet_exit
+from trtllm_deploy._steps import host
 from trtllm_deploy._steps.step import Step
 from trtllm_deploy.ssh import route, runner
 
 route.KEEPALIVE.update(ServerAliveInterval="1", ServerAliveCountMax="4")
 route.CONNECT_SECONDS, runner.PATIENCE_SECONDS = 5, 1
-quiet_exit.install()
 parent = pulumi.ComponentResource("test:index:Hosts", "hosts")
 plain = dict.fromkeys(["host_key", "private_key", "key_passphrase", "sudo_password"], "")
 plain |= {"docker_group": False, "purge": False, "lease": None}
@@ -95,7 +94,7 @@ class Project:
     def __init__(self, folder, server):
         self.folder, self.home = folder, server.folder
         self.wires = {name: Wire(server.port) for name in "ab"}
-        self.env = os.environ | workspace.variables(folder) | {"SSH_AUTH_SOCK": "/gone"}
+        self.env = workspace.project(folder, "trtllm", PROGRAM) | {"SSH_AUTH_SOCK": "/gone"}
         self.env |= {"PATH": f"{folder}/bin:{self.env['PATH']}", "XDG_CACHE_HOME": str(folder)}
         ports = {name: wire.listener.getsockname()[1] for name, wire in self.wires.items()}
         config = [f"Host {name}\n Port {port}\n" for name, port in ports.items()]
@@ -103,9 +102,6 @@ class Project:
         write(folder / "config", "".join(config) + " UserKnownHostsFile /dev/null\n")
         launcher = f'#!/bin/sh\nexec {shutil.which("ssh")} -F {folder}/config "$@"\n'
         write(folder / "bin/ssh", launcher, 0o755)
-        runtime = f"runtime:\n  name: python\n  options:\n    virtualenv: {sys.prefix}\n"
-        write(folder / "Pulumi.yaml", f"name: trtllm\n{runtime}")
-        write(folder / "__main__.py", PROGRAM)
         self.pulumi("stack", "init", "team").communicate()
 
     def pulumi(self, *arguments):
@@ -113,14 +109,14 @@ class Project:
         streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         return subprocess.Popen(command, cwd=self.folder, env=self.env, **streams)
 
-    def start_up(self, **steps):
+    def start_up(self, *flags, **steps):
         for mark in ("go", "started"):
             (self.home / mark).unlink(missing_ok=True)
         write(self.folder / "steps.json", json.dumps(steps))
-        return self.pulumi("up", "--yes", "--skip-preview")
+        return self.pulumi("up", "--yes", "--skip-preview", *flags)
 
-    def up(self, **steps):
-        return ended(self.start_up(**steps))
+    def up(self, *flags, **steps):
+        return ended(self.start_up(*flags, **steps))
 
     def relay(self):
         state = json.loads(ended(self.pulumi("stack", "export", "--show-secrets")))
@@ -151,7 +147,8 @@ def test_an_up_logs_in_once_to_each_host_and_an_unchanged_one_never(project):
     before = project.logins()
     said = """echo '{"warnings": ["Run `pulumi up`."], "text": "é"}'"""
     steps = {f"step{n}": ["ab"[n % 2], said] for n in range(6)}
-    output = project.up(**steps)
+    # The steps then fill the SDK's four threads, and hooks need one.
+    output = project.up("--parallel=1", **steps)
     assert "Run `pulumi up --stack team`." in output and '"é"' in output
     assert project.logins() == before + 2
     assert "updated" not in project.up(**steps)

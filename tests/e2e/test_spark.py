@@ -1,4 +1,4 @@
-"""The shipped spark stack, from a preview to a destroy."""
+"""The shipped spark stack, as its first `up` leaves it, and the command on it."""
 
 import json
 
@@ -9,15 +9,6 @@ from lab.selftest import having, report, selftest
 
 def draft_lengths(head):
     return [each["options"]["speculative_config"]["max_draft_len"] for each in head.starts()]
-
-
-def test_preview_needs_no_network_and_no_key(lab):
-    lab.boot()
-    lab.user.key.unlink()
-    preview = lab.stack("spark").preview("--diff", offline=True)
-    assert set(preview.changes.values()) == {"create"}
-    assert "max_draft_len" in preview.stdout
-    assert "1024 tokens" in preview.output
 
 
 def test_up_serves_with_eagle3_on_both_hosts(spark):
@@ -44,8 +35,7 @@ def test_the_image_and_the_weights_are_downloaded_once_for_both_hosts(spark):
     shards = [each["path"] for each in first_up.hub_requests if each["method"] == "GET"]
     shards = [path for path in shards if "/resolve/" in path and path.endswith(".safetensors")]
     assert len(shards) == len(set(shards)) == files.count(".safetensors ")
-    size = int(worker.ssh("docker images -q | xargs docker inspect -f '{{.Size}}'").stdout)
-    assert first_up.uplink_bytes < 1.1 * size  # with tar and packet headers
+    assert 0.9 < first_up.copies_of_the_image(worker) < 1.2
 
 
 def test_hosts_are_distinct_debian_13_machines_with_ordinary_logins(lab, spark):
@@ -94,12 +84,6 @@ def test_the_engine_and_the_groups_keys_are_closed(lab, spark):
     assert not worker.ssh("ls /etc/trtllm-deploy/*/key", check=False).ok
 
 
-def test_a_second_up_changes_nothing_even_with_a_refresh(spark):
-    starts = spark.head.starts()
-    assert spark.stack.up("--refresh").changes == {}
-    assert spark.head.starts() == starts
-
-
 def test_the_command_reports_and_chats(lab, spark):
     def command(*arguments):
         return lab.run("trtllm-deploy", *arguments, "--stack", "spark").stdout
@@ -111,10 +95,11 @@ def test_the_command_reports_and_chats(lab, spark):
     assert command("chat", "Paris is great because").strip()
 
 
-def test_the_checks_do_not_mistake_our_own_model_for_another_program(spark):
-    again = ("--replace", "**spark-a-preflight", "--replace", "**trtllm-smoke-group")
-    up = spark.stack.up(*again)
-    assert up.changes["spark-a-preflight"] == "replace"
+def test_a_refresh_changes_nothing_and_the_checks_do_not_mistake_our_model_for_another(spark):
+    starts, again = spark.head.starts(), ("spark-a-preflight", "trtllm-smoke-group")
+    up = spark.stack.up("--refresh", *(f"--replace=**{name}" for name in again))
+    assert up.changes == dict.fromkeys(again, "replace")
+    assert spark.head.starts() == starts
     assert not [each for each in up.warnings if "skipChecks" in each]
     assert chat(spark.head)
 
@@ -162,14 +147,3 @@ def test_tune_tries_a_value_and_puts_the_stack_back(lab, spark):
     assert draft_lengths(head)[starts:] == [2, 4]
     assert stack.preview().changes == {}
     assert not having("fail", selftest(lab, stack))  # only the last start counts
-
-
-def test_destroy_leaves_only_the_downloads_and_with_them_up_needs_no_internet(lab, spark):
-    spark.stack.destroy()
-    for host in spark.hosts:
-        assert spark.left_behind(host) == set()
-        assert host.ssh(f"ls {CACHE}/hub").stdout.count("models--") == 2
-
-    lab.internet.cut()
-    assert "its own index" in spark.stack.up().stdout
-    assert chat(spark.head)

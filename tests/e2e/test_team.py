@@ -1,4 +1,4 @@
-"""examples/Pulumi.team.yaml from `up` to `destroy`: one story, since each start costs a minute."""
+"""examples/Pulumi.team.yaml from its first `up`, through every change."""
 
 import json
 
@@ -6,7 +6,7 @@ import httpx
 import openai
 import pytest
 
-from lab import deployed, team
+from lab import team
 from lab.observe import containers
 from lab.system import wait_until
 from lab.team import HELLO, KEY
@@ -31,9 +31,8 @@ def engines(host):
     return [each.removeprefix(prefix) for each in containers(host) if each.startswith(prefix)]
 
 
-def test_a_team_shares_one_endpoint_through_every_change(lab):
-    pair = deployed.begin(lab, "team")
-    stack, hosts = pair.stack, pair.hosts
+def test_a_team_shares_one_endpoint_through_every_change(lab, team_pair):
+    pair, stack, hosts = team_pair, team_pair.stack, team_pair.hosts
     stack.secret("apiKey", KEY)
     ci = keys(lab, "add", "ci", "--model", "small")
     assert {
@@ -63,8 +62,6 @@ def test_a_team_shares_one_endpoint_through_every_change(lab):
 
     assert KEY not in json.dumps(stack.export()) + pair.head.ssh("journalctl").stdout
     assert stack.up("--refresh").changes == {}
-    stack.destroy()
-    assert [pair.left_behind(host) for host in hosts] == [set(), set()]
 
 
 def the_replicas_started_side_by_side(stack):
@@ -175,4 +172,11 @@ def replicas_move_and_leave_and_no_request_fails(stack, url, hosts):
         stack.up()
         assert starts(hosts, 9100) == [1, 1]
         assert [engines(host) for host in hosts] == [["new"], ["chat", "small"]]
+
+        # Its only replica, behind the link, has the room to load beside itself.
+        stack.configure(models=[chat, small | {"serve": {"port": 9200}}, new])
+        assert team.foretold(stack) == ["small restarts, with no downtime."]
+        hosts[1].fault("slow-load", 3)
+        stack.up()
+        assert (starts(hosts, 9200), engines(hosts[1])) == ([0, 1], ["chat", "small"])
     assert tally.answered > 50 and not tally.failures, str(tally)

@@ -7,15 +7,13 @@ from lab.observe import DRAFT, QWEN, chat, containers, models, ranks
 from lab.snapshot import snapshot
 
 HEAD, WORKER = "trtllm-multinode trtllm-multinode.service", "trtllm-multinode"
-
-
 SMALL = "nvidia/Qwen3-8B-FP8"
 
 
 @pytest.fixture(scope="module")
 def four(lab):
     odd_one = spec.spark("spark-b", cabled_port=0, login="second")
-    return deployed.begin(lab, "spark4", odd_one, *(spec.spark(f"spark-{n}") for n in "acd"))
+    return deployed.serve(lab, "spark4", odd_one, *(spec.spark(f"spark-{n}") for n in "acd"))
 
 
 def deploy(stack, *names, **aliases):
@@ -33,12 +31,10 @@ def running(lab):
 
 def test_four_sparks_serve_from_one_download_and_shrink_to_two_with_a_new_head(lab, four):
     a, b, c, d = four.hosts
-    four.stack.up("--parallel=1")  # its steps then fill the SDK's four threads, and hooks need one
     assert a.starts()[-1]["ranks"] == 4
     assert all(ranks(host) for host in four.hosts)
     assert chat(a)
-    size = int(a.ssh("docker images -q | xargs docker inspect -f '{{.Size}}'").stdout)
-    assert lab.internet.uplink_bytes() < 1.1 * size
+    assert 0.9 < four.first_up.copies_of_the_image(a) < 1.2
 
     four.stack.configure(serve={"port": 8355})
     deploy(four.stack, "spark-b", "spark-a")
@@ -49,8 +45,8 @@ def test_four_sparks_serve_from_one_download_and_shrink_to_two_with_a_new_head(l
     d.remove()
 
 
-def test_a_new_name_and_address_restart_nothing_and_a_new_machine_clears_the_old(lab, four):
-    worker, head, new = (lab[f"spark-{letter}"] for letter in "abc")
+def test_a_new_name_and_address_restart_nothing(lab, four):
+    worker, head = lab["spark-a"], lab["spark-b"]
     starts = head.starts()
     worker.move("10.77.0.50")
     lab.user.alias(worker)
@@ -59,22 +55,19 @@ def test_a_new_name_and_address_restart_nothing_and_a_new_machine_clears_the_old
     assert head.starts() == starts
     assert chat(head)
 
-    deploy(four.stack, "left", "spark-a", left="spark-c")
-    assert running(lab) == {"spark-c": HEAD, "spark-a": WORKER}
-    assert four.left_behind(head) == set()
-    assert chat(new)
-    head.remove()
 
-
-def test_a_reinstalled_machine_stops_the_run_until_its_key_is_accepted(lab, four):
-    fresh = lab.replace("spark-a", trust=False)
+def test_a_reinstalled_machine_needs_its_key_accepted_and_a_new_one_clears_the_old(lab, four):
+    old_head, fresh = lab["spark-b"], lab.replace("spark-a", trust=False)
     untouched = snapshot(fresh)
     assert f"ssh-keygen -R {fresh.address}" in four.stack.failed_up("--refresh")
     assert snapshot(fresh) == untouched
     lab.user.trust(fresh)
-    four.stack.up()
+
+    deploy(four.stack, "left", "spark-a", left="spark-c")
     assert running(lab) == {"spark-c": HEAD, "spark-a": WORKER}
+    assert four.left_behind(old_head) == set()
     assert chat(lab["spark-c"])
+    old_head.remove()
 
 
 def test_two_nodes_become_one_and_then_two_while_the_old_model_serves(lab, four):

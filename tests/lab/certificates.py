@@ -29,12 +29,10 @@ def certificates() -> Certificates:
 
 def _issue(folder: Path) -> None:
     def issue(name: str, extensions: list[str], *signer: str | Path) -> None:
-        run(
-            *("openssl", "req", "-x509", "-days", "3650", "-nodes", "-subj", f"/CN=lab {name}"),
-            *("-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", *signer),
-            *("-keyout", folder / f"{name}.key", "-out", folder / f"{name}.pem"),
-            *(word for extension in extensions for word in ("-addext", extension)),
-        )
+        request = "openssl req -x509 -days 3650 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256"
+        files = ["-keyout", f"{folder}/{name}.key", "-out", f"{folder}/{name}.pem"]
+        added = [word for extension in extensions for word in ("-addext", extension)]
+        run(*request.split(), "-subj", f"/CN=lab {name}", *signer, *files, *added)
 
     issue("ca", ["keyUsage=critical,keyCertSign"])
     names = ",".join(f"DNS:{name}" for name in SITES)

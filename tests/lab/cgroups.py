@@ -1,6 +1,7 @@
 """Every process of the lab lives in a cgroup of the lab's, so that exactly those can be ended."""
 
 import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 
 from .system import NAME, wait_until
@@ -26,6 +27,16 @@ def inside(name: str) -> list[str]:
 def populated(name: str) -> bool:
     events = path(name) / "cgroup.events"
     return events.exists() and "populated 1" in events.read_text()
+
+
+@contextlib.contextmanager
+def frozen(name: str) -> Iterator[None]:
+    (path(name) / "cgroup.freeze").write_text("1")
+    try:
+        wait_until(lambda: "frozen 1" in (path(name) / "cgroup.events").read_text(), "the freeze")
+        yield
+    finally:
+        (path(name) / "cgroup.freeze").write_text("0")
 
 
 def remove(name: str = "") -> None:

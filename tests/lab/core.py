@@ -5,7 +5,7 @@ import dataclasses
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from . import cgroups, network
+from . import cgroups, network, recorded_pip
 from .host import HOSTS, Host
 from .internet import Internet
 from .prepare import prepare
@@ -21,8 +21,11 @@ def exclusive() -> contextlib.AbstractContextManager[None]:
 
 
 class Lab:
-    def __init__(self) -> None:
-        self.internet = Internet()
+    """A `lean` lab saves the tests time: docs/testing.md says how. It is not for measuring."""
+
+    def __init__(self, *, lean: bool = False) -> None:
+        self.lean = lean
+        self.internet = Internet(lean)
         self.user = User("you")
         self.project = PROJECT
         self.run = self.user.run
@@ -52,6 +55,9 @@ class Lab:
         network.create()
         create_project()
         self.user.create()
+        if self.lean:
+            recorded_pip.install(PROJECT)
+            self.user.prefer_a_quick_key_exchange()
         with ThreadPoolExecutor() as pool:
             internet = pool.submit(self.internet.start)
             hosts = self.add(*specs)

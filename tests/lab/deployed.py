@@ -1,36 +1,39 @@
-"""A shipped stack that is already serving, for tests that are not about its first `up`."""
+"""A stack and its hosts, with what they were like before its first `up`."""
 
 import contextlib
 import json
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
-from . import saved
 from .core import Lab
 from .host import Host
-from .observe import chat, supervisor
 from .snapshot import snapshot
 from .spec import STACKS, HostSpec
 from .stack import Stack
-from .system import wait_until, write
-
-BEFORE, FIRST_UP = "before.json", "first-up.json"
 
 
 @dataclass(frozen=True)
 class FirstUp:
-    """What the `up` on cold hosts printed and downloaded, before they were saved."""
+    """What the `up` on cold hosts printed and downloaded."""
 
     stdout: str
     hub_requests: list[dict[str, Any]]
     uplink_bytes: int
+
+    def copies_of_the_image(self, host: Host) -> float:
+        """The downloads other than the hub's, with their headers, over the size of its image."""
+        (image,) = json.loads(host.ssh("docker images -q | xargs docker inspect").stdout)
+        from_the_hub = sum(each["sent"] for each in self.hub_requests)
+        return float((self.uplink_bytes - from_the_hub) / image["Size"])
 
 
 @dataclass(frozen=True)
 class Deployed:
     stack: Stack
     hosts: list[Host]
+    before: Mapping[str, frozenset[str]]
+    first_up: FirstUp | None = None
 
     @property
     def head(self) -> Host:
@@ -40,45 +43,25 @@ class Deployed:
     def port(self) -> int:
         return int(self.stack.settings().get("serve", {}).get("port", 8000))
 
-    @property
-    def first_up(self) -> FirstUp:
-        return FirstUp(**json.loads((self.stack.user.home / FIRST_UP).read_text()))
-
     def left_behind(self, host: Host) -> frozenset[str]:
         """How the host's `snapshot` differs from the one before the first `up`."""
-        before = json.loads((self.stack.user.home / BEFORE).read_text())
-        return snapshot(host) ^ frozenset(before[host.name])
-
-    def wait_until_serving(self) -> None:
-        head = self.head
-        wait_until(lambda: head.starts() and chat(head, self.port), "the model to answer", 120)
-        wait_until(lambda: supervisor(head)["phase"] == "serving", "the supervisor to agree")
-
-
-def first_up(lab: Lab, name: str) -> Deployed:
-    """New hosts after the stack's first `up`."""
-    new = begin(lab, name)
-    up = new.stack.up()
-    record = FirstUp(up.stdout, lab.internet.hub_requests(), lab.internet.uplink_bytes())
-    write(lab.user.home / FIRST_UP, json.dumps(asdict(record)))
-    return new
-
-
-def fresh(lab: Lab, name: str) -> Deployed:
-    """The same, booted from a copy of their disks. The engine has started once since."""
-    saved.restore(lab, name, lambda: first_up(lab, name))
-    deployed = Deployed(Stack(name, lab.user), lab.hosts)
-    deployed.wait_until_serving()
-    return deployed
+        return snapshot(host) ^ self.before[host.name]
 
 
 def begin(lab: Lab, name: str, *hosts: HostSpec) -> Deployed:
     """New hosts and their stack, before its first `up`. The default is the stack's own hosts."""
     lab.boot(*hosts or STACKS[name])
-    stack = lab.stack(name)
-    before = {host.name: sorted(snapshot(host)) for host in lab.hosts}
-    write(lab.user.home / BEFORE, json.dumps(before))
-    return Deployed(stack, lab.hosts)
+    return Deployed(lab.stack(name), lab.hosts, {host.name: snapshot(host) for host in lab.hosts})
+
+
+def serve(lab: Lab, name: str, *hosts: HostSpec) -> Deployed:
+    """The same, after that `up`."""
+    new = begin(lab, name, *hosts)
+    return replace(new, first_up=downloads(lab, new.stack.up().stdout))
+
+
+def downloads(lab: Lab, stdout: str = "") -> FirstUp:
+    return FirstUp(stdout, lab.internet.hub_requests(), lab.internet.uplink_bytes())
 
 
 @contextlib.contextmanager

@@ -4,11 +4,12 @@ import contextlib
 import dataclasses
 import json
 import os
+import shutil
 import signal
 from pathlib import Path
 from typing import Any
 
-from . import cgroups, debian, network
+from . import cgroups, debian, images, network
 from .faults import FAULTS
 from .libraries import libraries
 from .provision import GPUS, provision, write_lan_profile
@@ -63,11 +64,21 @@ class Host:
         self._mount_root()
         provision(self.root, self.state, spec)
 
-    def create_from(self, copy: Path) -> None:
-        """Create the host from a copy of another's `DISKS` and spec.json."""
-        self._make_disks(HostSpec(**json.loads((copy / "spec.json").read_text())))
-        run("cp", "--archive", *(copy / part for part in DISKS), self.folder)
+    def save(self) -> None:
+        """Copy the disks as they are at one moment, for `rewind`."""
+        (self.folder / "saved").mkdir()
+        with cgroups.frozen(self._id):
+            run("cp", "--archive", *(self.folder / part for part in DISKS), self.folder / "saved")
+
+    def rewind(self) -> None:
+        """Cut the power, and boot from the disks that `save` copied."""
+        spec, saved = self.spec, (self.folder / "saved").rename(STATE / f"saved-{self.name}")
+        self.remove()
+        self._make_disks(spec)
+        run("cp", "--archive", *saved.iterdir(), self.folder)
+        shutil.rmtree(saved)
         self._mount_root()
+        self.power_on()
 
     def remove(self) -> None:
         self.power_off(hard=True)
@@ -204,13 +215,23 @@ class Host:
 
     def _nspawn(self) -> list[str]:
         return [
-            *("systemd-nspawn", "--quiet", "--boot", f"--directory={self.root}"),
-            *(f"--machine={NAME}-{self.name}", f"--hostname={self.name}"),
-            *("--register=no", "--keep-unit", "--capability=all"),
-            *("--resolv-conf=off", "--timezone=off", "--link-journal=no", "--console=passive"),
+            "systemd-nspawn",
+            "--quiet",
+            "--boot",
+            f"--directory={self.root}",
+            f"--machine={NAME}-{self.name}",
+            f"--hostname={self.name}",
+            "--register=no",
+            "--keep-unit",
+            "--capability=all",
+            "--resolv-conf=off",
+            "--timezone=off",
+            "--link-journal=no",
+            "--console=passive",
             f"--network-namespace-path={network.namespace(self._id)}",
             f"--bind={self.folder}/docker:/var/lib/docker",
             f"--bind={self.folder}/containerd:/var/lib/containerd",
             f"--bind={self.state}:/var/lib/lab",
             f"--bind={libraries()}:/usr/lib/lab/libraries",
+            f"--bind-ro={images.engine_root()}:/usr/lib/lab/engine-root",
         ]

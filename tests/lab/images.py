@@ -3,6 +3,7 @@
 import compileall
 import hashlib
 import inspect
+import json
 import os
 import platform
 import py_compile
@@ -21,14 +22,24 @@ from .system import PATH, SOURCE, cached, contents, run, write
 WHEELS = ("huggingface_hub==0.36.0", "openai-harmony==0.0.8")
 PACKAGES = "usr/local/lib/python3.11/dist-packages"
 MONITORING = ("prometheus", "promtool", "prometheus-alertmanager", "ca-certificates")
+AUTHORITIES = "/etc/ssl/certs/ca-certificates.crt"
 ENTRYPOINT = "/opt/nvidia/nvidia_entrypoint.sh"
-# Tests pull the image many times. The MPI plugins here look for hardware, slowly, at each start.
+# The MPI plugins here look for hardware, slowly, at each start.
 UNUSED = (
     *(f"usr/lib/*-gnu/{name}" for name in ("*perl*", "libicu*", "libxml2*", "hwloc", "gconv")),
     *(f"usr/lib/*-gnu/lib{name}*" for name in ("fabric", "uc[mpst]", "psm", "X", "db-", "apt")),
     *(f"usr/lib/*/openmpi/lib/*/mca_*_{name}.so" for name in ("ofi", "psm*", "ucx", "openib")),
-    *("usr/lib/*-gnu/ucx", "usr/share/perl*", "usr/share/X11", "usr/bin/perl*", "var/lib/dpkg"),
+    "usr/lib/*-gnu/ucx",
+    "usr/share/perl*",
+    "usr/share/X11",
+    "usr/bin/perl*",
+    "var/lib/dpkg",
 )
+# What a lean image's containers get from their host, and where. guest/adjust_spec.py mounts them.
+MOUNTED = {
+    name: name
+    for name in (f"usr/lib/{platform.machine()}-linux-gnu", "usr/lib/python3", "usr/lib/python3.11")
+} | {"usr/share": "usr/share", PACKAGES: "opt/wheels"}
 
 # As in NVIDIA's image, the entry point prints a banner, and only bash finds TensorRT.
 PROGRAMS = {
@@ -65,11 +76,14 @@ class Image:
     config: Mapping[str, object]
 
 
-def tensorrt_llm(version: str) -> Image:
+def tensorrt_llm(version: str, *, lean: bool = False) -> Image:
+    """A lean image lacks most files of `engine_root`, and lists them for the host to mount."""
     authority = certificates().authority.read_text()
     layers = (
-        _layer("base", [debian.image(), WHEELS, UNUSED], _base),
-        _layer("programs", [PROGRAMS, authority], lambda root: _programs(root, authority)),
+        _layer("base", [engine_root(), lean and MOUNTED], _lean_base if lean else _base),
+        _layer(
+            "programs", [PROGRAMS, AUTHORITIES, authority], lambda root: _programs(root, authority)
+        ),
         _layer("engine", [*contents(SOURCE / "engine"), sys.implementation.cache_tag], _engine),
         _layer("version", [TENSORRT_LLM, version], lambda root: _version(root, version)),
     )
@@ -169,22 +183,36 @@ def _layer(name: str, inputs: Iterable[object], fill: Callable[[Path], None]) ->
     return Layer(folder / "layer.tar", (folder / "sha256").read_text())
 
 
+def engine_root() -> Path:
+    """The files that every version of the engine's image has."""
+
+    def build(root: Path) -> None:
+        run("cp", "-a", f"{debian.image()}/.", root)
+        options = ["--no-compile", "--python-version=3.11", "--only-binary=:all:"]
+        options += [f"--platform=manylinux2014_{platform.machine()}", f"--target={root / PACKAGES}"]
+        run(sys.executable, "-m", "pip", "install", *options, *WHEELS)
+        run("rm", "-rf", *(path for pattern in UNUSED for path in root.glob(pattern)))
+        run("ln", "-sf", AUTHORITIES, root / PACKAGES / "certifi/cacert.pem")
+        run("chroot", root, "python3", "-m", "compileall", "-q", f"/{PACKAGES}")
+
+    return cached("engine-root", [debian.image(), WHEELS, UNUSED], build)
+
+
 def _base(root: Path) -> None:
-    run("cp", "-a", f"{debian.image()}/.", root)
-    run(
-        *(sys.executable, "-m", "pip", "install", "--no-compile", "--target", root / PACKAGES),
-        *("--python-version", "3.11", "--only-binary", ":all:"),
-        *("--platform", f"manylinux2014_{platform.machine()}", *WHEELS),
-    )
-    run("rm", "-rf", *(path for pattern in UNUSED for path in root.glob(pattern)))
-    run("chroot", root, "python3", "-m", "compileall", "-q", f"/{PACKAGES}")
+    run("cp", "-a", f"{engine_root()}/.", root)
+
+
+def _lean_base(root: Path) -> None:
+    _base(root)
+    run("rm", "-r", *(root / name for name in MOUNTED))
+    write(root / "etc/lab-mounts.json", json.dumps(MOUNTED))
+    write(root / PACKAGES / "wheels.pth", f"/{MOUNTED[PACKAGES]}\n")
 
 
 def _programs(root: Path, authority: str) -> None:
     for path, text in PROGRAMS.items():
         write(root / path.lstrip("/"), text, 0o755)
-    write(root / PACKAGES / "certifi/cacert.pem", authority)
-    write(root / "etc/ssl/certs/ca-certificates.crt", authority)
+    write(root / AUTHORITIES.lstrip("/"), authority)
 
 
 def _engine(root: Path) -> None:

@@ -1,8 +1,10 @@
 """The sites that hosts download from, under their real names, behind one uplink."""
 
+import functools
 import json
 import socket
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -26,9 +28,12 @@ FOLDER = STATE / "internet"
 HUB_LOG = FOLDER / "hub.jsonl"
 
 
+@dataclass(frozen=True)
 class Internet:
+    lean: bool = False
+
     def start(self) -> None:
-        _publish()
+        _publish(self.lean)
         for site in ("nvcr.io", "registry-1.docker.io", PRIVATE_REGISTRY):
             _start_registry(site)
         site, tls = "openaipublic.blob.core.windows.net", certificates()
@@ -43,10 +48,9 @@ class Internet:
         site, tls = "huggingface.co", certificates()
         cgroups.remove(f"internet/{site}")
         write(HUB_LOG, "")
-        _start(
-            *(site, sys.executable, "-I", SOURCE / "hub", SITES[site], "443", "--log", HUB_LOG),
-            *("--cert", tls.certificate, "--key", tls.key, "--shard-bytes", str(shard_bytes)),
-        )
+        options = [f"--log={HUB_LOG}", f"--shard-bytes={shard_bytes}"]
+        options += [f"--cert={tls.certificate}", f"--key={tls.key}"]
+        _start(site, sys.executable, "-I", SOURCE / "hub", SITES[site], "443", *options)
         _wait_for(site)
 
     def hub_requests(self) -> list[dict[str, Any]]:
@@ -72,8 +76,9 @@ class Internet:
         run(*network.inside("internet"), "tc", "qdisc", "del", "dev", "eth0", "root", check=False)
 
 
-def _publish() -> None:
+def _publish(lean: bool) -> None:
     both = (registry.NATIVE, registry.FOREIGN)
+    engine = functools.partial(images.tensorrt_llm, lean=lean)
 
     def publish(name: str, image: images.Image, architectures: tuple[str, ...] = both) -> None:
         site, _, reference = name.partition("/")
@@ -81,9 +86,9 @@ def _publish() -> None:
 
     for version in VERSIONS:
         for site in ("nvcr.io", PRIVATE_REGISTRY):
-            publish(f"{site}/{REPOSITORY}:{version}", images.tensorrt_llm(version))
-    publish(UNVERSIONED_IMAGE, images.tensorrt_llm("1.2.1"))
-    publish(FOREIGN_IMAGE, images.tensorrt_llm("1.2.0"), (registry.FOREIGN,))
+            publish(f"{site}/{REPOSITORY}:{version}", engine(version))
+    publish(UNVERSIONED_IMAGE, engine("1.2.1"))
+    publish(FOREIGN_IMAGE, engine("1.2.0"), (registry.FOREIGN,))
     for name, image in images.PUBLIC.items():
         publish(name, image())
 

@@ -15,20 +15,27 @@ CACHE = "/home/$LOGIN/.cache/huggingface"
 PARTS = ("content", "reasoning", "reasoning_content")  # a short answer may end while it reasons
 
 
-def chat(host: Host, port: int = 8355, seconds: float = 5) -> str:
-    """The guides' request. The reply is empty if there is none."""
-    messages = [{"role": "user", "content": "Paris is great because"}]
-    body = json.dumps({"model": "any", "messages": messages, "max_tokens": 16})
+def ask(
+    host: Host, port: int, request: object, seconds: float = 5, *, hang_up: bool = False
+) -> dict[str, Any] | None:
+    """A chat completion from the host's loopback, if it gives one."""
+    headers = {"Content-Type": "application/json"} | ({"Connection": "close"} if hang_up else {})
     connection = http.client.HTTPConnection("127.0.0.1", port, timeout=seconds)
     try:
         with host.network(), contextlib.closing(connection):
-            headers = {"Content-Type": "application/json"}
-            connection.request("POST", "/v1/chat/completions", body, headers)
+            connection.request("POST", "/v1/chat/completions", json.dumps(request), headers)
             reply = connection.getresponse()
-            choices = json.load(reply)["choices"] if reply.status == 200 else []
+            body = reply.read()
     except (OSError, http.client.HTTPException):
-        return ""
-    message = choices[0]["message"] if choices else {}
+        return None
+    return dict(json.loads(body)) if reply.status == 200 else None
+
+
+def chat(host: Host, port: int = 8355, seconds: float = 5) -> str:
+    """The guides' request. The reply is empty if there is none."""
+    messages = [{"role": "user", "content": "Paris is great because"}]
+    reply = ask(host, port, {"model": "any", "messages": messages, "max_tokens": 16}, seconds)
+    message = reply["choices"][0]["message"] if reply and reply["choices"] else {}
     return str(next(filter(None, map(message.get, PARTS)), ""))
 
 

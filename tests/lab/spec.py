@@ -58,6 +58,7 @@ RING = tuple(  # not in cable order, which a stack file should not need to know
 STACKS = {
     "ring": RING,
     "spark": PAIR,
+    "chat": PAIR,
     "team": PAIR,
     "h100": (h100(),),
     "agents": (h100(),),

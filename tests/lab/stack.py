@@ -140,7 +140,7 @@ class Stack:
         return ["pulumi", "--non-interactive", "--color=never", *arguments, "--stack", self.name]
 
     def _operate(self, *arguments: str, check: bool, offline: bool = False) -> Operation:
-        env = {"PULUMI_DEBUG_COMMANDS": "true", "GOGC": "400", **(self.env or {})}
+        env = {"PULUMI_DEBUG_COMMANDS": "true", **(self.env or {})}
         with tempfile.NamedTemporaryFile(dir=STATE, suffix=".jsonl") as log:
             command = self._command(*arguments, "--event-log", log.name)
             done = self.user.run(*command, check=check, env=env, cwd=self.project, offline=offline)

@@ -74,6 +74,7 @@ def environment(pulumi_home: Path) -> dict[str, str]:
         "PULUMI_SKIP_UPDATE_CHECK": "true",
         "PULUMI_DISABLE_AUTOMATIC_PLUGIN_ACQUISITION": "true",
         "PIP_DISABLE_PIP_VERSION_CHECK": "1",
+        "GOGC": "400",  # at Go's default, collecting takes a third of the CLI's start
     }
 
 

@@ -15,6 +15,7 @@ HOMES, PROJECT, BACKEND = STATE / "homes", STATE / "project", STATE / "backend"
 ENTER = 'mount --all --fstab "$1" && cd "$2" && shift 2 && exec "$@"'
 # The product's agent sockets have fixed paths under /tmp, so each lab has a /tmp of its own.
 TMP = STATE / "tmp"
+QUICK_KEX = "curve25519-sha256"
 
 Environment = Mapping[str, str | None]
 
@@ -36,9 +37,13 @@ class User:
         run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-C", self.name, "-f", self.key)
         write(self.ssh_config, "Include hosts/*\n", 0o600)
         write(self.known_hosts, "")
-        self.write_mounts()
+        self._write_mounts()
 
-    def write_mounts(self) -> None:
+    def prefer_a_quick_key_exchange(self) -> None:
+        """OpenSSH 9's first choice takes most of a login's time."""
+        write(self.ssh_config, f"KexAlgorithms ^{QUICK_KEX}\n{self.ssh_config.read_text()}", 0o600)
+
+    def _write_mounts(self) -> None:
         """What the user's commands see in place of /etc/passwd and /tmp."""
         write(self.home / ".passwd", f"root:x:0:0:{self.name}:{self.home}:/bin/bash\n")
         mounts = [(self.home / ".passwd", Path("/etc/passwd")), *_tmp_mounts()]

@@ -22,7 +22,9 @@ def test_it_is_off_until_asked_for(preview_stack, off):
 @pytest.mark.parametrize("on", [True, "True", " yes ", {"retention_days": "7"}])
 def test_one_host_needs_no_key(preview_stack, on):
     assert added(preview_stack(H100), preview_stack(H100, monitoring=on)) == {
-        *("monitoring", "monitoring-cleanup-h100", "monitoring-h100")
+        "monitoring",
+        "monitoring-cleanup-h100",
+        "monitoring-h100",
     }
     assert "prometheus" in preview_stack.outputs
 

@@ -32,7 +32,12 @@ LLAMA_405B = model("LlamaForCausalLM", 812, 126, 128, 8, 131072, hidden_size=163
 QWEN3_30B = model("Qwen3MoeForCausalLM", 61, 48, 32, 4, 40960, hidden_size=2048, head_dim=128)
 QWEN3_235B = model("Qwen3MoeForCausalLM", 470, 94, 64, 4, 262144, hidden_size=4096, head_dim=128)
 GPT_OSS_120B = model(
-    *("GptOssForCausalLM", 65, 36, 64, 8, 131072),
+    "GptOssForCausalLM",
+    65,
+    36,
+    64,
+    8,
+    131072,
     hidden_size=2880,
     head_dim=64,
     sliding_window=128,
@@ -40,7 +45,12 @@ GPT_OSS_120B = model(
     quantization_config={"quant_method": "mxfp4"},
 )
 DEEPSEEK_V3 = model(
-    *("DeepseekV3ForCausalLM", 689, 61, 128, 128, 163840),
+    "DeepseekV3ForCausalLM",
+    689,
+    61,
+    128,
+    128,
+    163840,
     hidden_size=7168,
     kv_lora_rank=512,
     qk_rope_head_dim=64,
@@ -126,7 +136,9 @@ def test_a_dtype_or_quantisation_counts_at_either_level():
 
 def test_a_gpu_of_no_usual_size_is_unknown_until_its_memory_is_given():
     assert [answer(QWEN3_30B, "a100", gibibytes=n)["fits"] for n in (0, 40, 80)] == [
-        *(None, False, True)
+        None,
+        False,
+        True,
     ]
 
 

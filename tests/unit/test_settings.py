@@ -186,8 +186,14 @@ def test_all_problems_come_at_once():
         "hfToken": "x",
     }
     assert {problem.partition(": ")[0] for problem in problems(changes)} == {
-        *("image", "gpus", "serve.port", "serve.tensorParallel", "options.use_cuda_graph"),
-        *("env.HF_TOKEN", "env.HF_HUB_CACHE", "hfToken"),
+        "image",
+        "gpus",
+        "serve.port",
+        "serve.tensorParallel",
+        "options.use_cuda_graph",
+        "env.HF_TOKEN",
+        "env.HF_HUB_CACHE",
+        "hfToken",
     }
 
 

@@ -1,13 +1,12 @@
 """Clocks, medians, and the one way in which every contender's server is asked."""
 
-import contextlib
 import http.client
-import json
 import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from .. import observe
 from ..host import Host
 from ..observe import QWEN
 from ..stack import Stack
@@ -63,15 +62,5 @@ def connect(head: Host, port: int = PORT) -> http.client.HTTPConnection:
 
 def answers(head: Host, port: int = PORT, *, hang_up: bool = False) -> bool:
     """Whether a chat request gets a token. With `hang_up`, the server is the first to close."""
-    headers = {
-        "Content-Type": "application/json",
-        "Connection": "close" if hang_up else "keep-alive",
-    }
-    try:
-        with contextlib.closing(connect(head, port)) as connection:
-            connection.request("POST", "/v1/chat/completions", json.dumps(_CHAT), headers)
-            reply = connection.getresponse()
-            body = reply.read()
-    except (OSError, http.client.HTTPException):
-        return False
-    return reply.status == 200 and json.loads(body)["usage"]["completion_tokens"] > 0
+    reply = observe.ask(head, port, _CHAT, hang_up=hang_up)
+    return bool(reply and reply["usage"]["completion_tokens"])

@@ -23,13 +23,20 @@ def lower_limits(process: dict[str, Any]) -> None:
             limit["hard"], limit["soft"] = min(limit["hard"], most), min(limit["soft"], most)
 
 
+def bind(source: str, target: str, mode: str) -> dict[str, Any]:
+    return {"type": "bind", "source": source, "destination": target, "options": ["bind", mode]}
+
+
+def complete_lean_image(spec: dict[str, Any], bundle: Path) -> None:
+    if (listed := bundle / spec["root"]["path"] / "etc/lab-mounts.json").exists():
+        for source, target in json.loads(listed.read_text()).items():
+            spec["mounts"].append(bind(f"/usr/lib/lab/engine-root/{source}", f"/{target}", "ro"))
+
+
 def inject_driver(spec: dict[str, Any]) -> None:
     hooks = spec.get("hooks", {}).get("prestart", [])
     if any("nvidia-container-runtime-hook" in hook["path"] for hook in hooks):
-        spec["mounts"] += [
-            {"type": "bind", "source": source, "destination": target, "options": ["bind", mode]}
-            for source, (target, mode) in DRIVER.items()
-        ]
+        spec["mounts"] += [bind(source, *place) for source, place in DRIVER.items()]
         update = {"path": "/usr/bin/nvidia-smi", "args": ["nvidia-smi", "--lab-update-meminfo"]}
         spec["hooks"]["poststop"] = [*(spec["hooks"].get("poststop") or ()), update]
 
@@ -42,6 +49,8 @@ def main(arguments: list[str]) -> None:
     spec = json.loads(path.read_text())
     lower_limits(spec.get("process", spec))
     inject_driver(spec)
+    if "root" in spec:
+        complete_lean_image(spec, path.parent)
     path.write_text(json.dumps(spec))
 
 

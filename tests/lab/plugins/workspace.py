@@ -1,11 +1,13 @@
 """Small Pulumi programs under the real engine, on a throwaway backend."""
 
+import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
 from pulumi import automation
 
-from .. import toolchain
+from .. import recorded_pip, toolchain
 
 
 def variables(folder: Path) -> dict[str, str]:
@@ -17,6 +19,15 @@ def variables(folder: Path) -> dict[str, str]:
         "PULUMI_CONFIG_PASSPHRASE": "",
         "SSH_AUTH_SOCK": "",
     }
+
+
+def project(folder: Path, name: str, program: str) -> dict[str, str]:
+    """Writes a project that uses this virtualenv, and returns the environment to run it in."""
+    runtime = f"runtime:\n  name: python\n  options:\n    virtualenv: {sys.prefix}\n"
+    (folder / "Pulumi.yaml").write_text(f"name: {name}\n{runtime}")
+    (folder / "__main__.py").write_text(program)
+    recorded_pip.install(folder)
+    return os.environ | variables(folder)
 
 
 def inline_stack(folder: Path, program: Callable[[], None]) -> automation.Stack:
