@@ -13,21 +13,22 @@ from lab import deployed, spec
 from lab.core import Lab, exclusive
 from lab.prepare import obstacle, prepare
 
-# Each journey's files, in their order. The longest come first, so that the workers end together.
+# Each journey's files, in their order. Those that wait the most come first, while the other tests
+# can use the processor. The shortest come last, so that the workers end together.
 JOURNEYS = [
     ["recovery", "monitoring_in_lab"],
-    ["spark", "changes"],
+    ["interrupted"],
+    ["access"],
+    ["install"],
+    ["first_up", "hosts_as_found"],
     ["team", "on_demand_in_lab"],
+    ["spark", "changes"],
+    ["endpoint", "ownership"],
     ["upgrade", "released_state"],
     ["topology"],
-    ["install"],
-    ["interrupted"],
     ["models"],
-    ["endpoint", "ownership"],
-    ["first_up", "hosts_as_found"],
     ["fabric"],
     ["h100"],
-    ["access"],
     ["agents"],
     ["gpt_oss"],
 ]

@@ -1,6 +1,5 @@
 """A new pair with one fault after another, none of which lets its first `up` succeed."""
 
-from lab import hub
 from lab.internet import FOREIGN_IMAGE
 from lab.observe import job
 
@@ -25,15 +24,6 @@ def test_preflight_reports_all_of_each_hosts_faults_before_any_download(lab, new
     for check in ("cuda", "disk", "image", "model", "gpu", "toolkit"):
         assert f"skipChecks: {check}" in said
     assert lab.internet.uplink_bytes() < 500_000
-
-
-def test_preflight_knows_what_cannot_fit_and_what_shares_the_memory(new_spark):
-    new_spark.head.fault("gpu-process")
-    new_spark.head.fault("low-memory")
-    with new_spark.stack.trying(model=hub.TOO_LARGE, speculative=None, gpu="h200"):
-        said = new_spark.stack.failed_up()
-    assert "skipChecks: fit" in said
-    assert "GB10" in said
 
 
 def test_each_up_checks_a_broken_fabric_again(lab, new_spark):

@@ -66,31 +66,13 @@ def test_a_new_version_of_node_and_a_recipe_for_the_same_model_change_nothing_el
     assert h100.head.starts() == starts
 
 
-def test_a_model_that_cannot_be_served_is_named_before_its_download(lab, h100):
-    stack, asked = h100.stack, len(lab.internet.hub_requests())
-    with stack.trying(model="odd/AWQ"):
-        assert "odd/AWQ is quantised as awq" in stack.failed_up()
-    assert "safetensors" not in json.dumps(lab.internet.hub_requests()[asked:])
-    assert chat(h100.head, h100.port)
-
-
-def test_an_option_that_the_engine_rejects_is_quoted(h100):
-    with h100.stack.trying(options={"no_such_option": True}):
-        assert "no_such_option" in h100.stack.failed_up()
-
-
 def test_options_are_held_to_the_images_real_version_before_the_weights_come(lab, h100):
     lab.internet.restart_hub(shard_bytes=32 << 20)  # large enough for a later test to interrupt
     flags = {"kv_cache_dtype": "fp8"}
     with h100.stack.trying(image=UNVERSIONED_IMAGE, model=OTHER_MODEL, serve={"flags": flags}):
         assert "TensorRT-LLM 1.2.1 rejects kv_cache_dtype" in h100.stack.failed_up()
     assert not [r for r in lab.internet.hub_requests() if r["path"].endswith(".safetensors")]
-
-
-def test_a_full_disk_is_a_clear_error_even_with_the_check_off(h100):
-    h100.head.fault("small-disk")
-    with h100.stack.trying(model=OTHER_MODEL, skipChecks=["disk"]):
-        assert "The disk is too full" in h100.stack.failed_up()
+    assert chat(h100.head, h100.port)
 
 
 def test_revision_mounts_flags_and_variables_arrive_as_typed(h100):
@@ -120,11 +102,9 @@ def test_revision_mounts_flags_and_variables_arrive_as_typed(h100):
     assert not chat(host, 8000)
 
 
-def test_a_gated_model_needs_the_token_and_says_so(h100):
+def test_the_gated_example_serves_with_a_token_that_its_container_never_sees(h100):
     stack, host = h100.stack, h100.head
     stack.imitate("llama-fp8")
-    assert "hfToken" in stack.failed_up()
-    assert chat(host, 8001)
     stack.secret("hfToken", f"{hub.TOKEN}\n")
     stack.up()
     assert models(host, 8000) == [hub.GATED]

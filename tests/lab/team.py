@@ -72,10 +72,10 @@ def steady_load(url: str, *models: str, key: str = KEY) -> Iterator[Tally]:
 
     def user(model: str) -> None:
         with client(url, key) as api:
-            while not done.wait(0.1):
+            while not done.wait(0.15):
                 try:
                     *_, last = api.chat.completions.create(
-                        model=model, messages=HELLO, max_tokens=24, stream=True
+                        model=model, messages=HELLO, max_tokens=8, stream=True
                     )
                     if not last.choices[0].finish_reason:
                         raise ValueError("the stream ended early")

@@ -48,6 +48,19 @@ def test_a_change_waits_for_open_requests_and_takes_no_new_ones(head):
     assert takes_requests(head, "chat")
 
 
+@pytest.mark.parametrize("clients", [0, 1])
+def test_a_hung_engine_is_drained_of_its_clients_and_not_of_the_probe(host, clients):
+    host.install()
+    deploy(host, "chat", limits={"stall_seconds": 120})
+    host.serving(PORTS["chat"]).env["ENGINE"] = "hangs"
+    host.open_requests += [PORTS["chat"]] * (1 + clients)
+    change = begin(host, "chat", env={"CHANGED": "1"}, limits={"stall_seconds": 120})
+    host.sleep(25)
+    assert len(starts(host)) == 2 - clients
+    host.open_requests.clear()
+    change.result()
+
+
 def test_a_request_that_never_ends_does_not_hold_up_a_change_for_ever(head):
     head.open_requests.append(PORTS["chat"])
     deploy(head, "chat", env={"CHANGED": "1"})

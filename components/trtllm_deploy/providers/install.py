@@ -18,7 +18,7 @@ from .base import Props, Sender, plainly, warn
 BOOTSTRAP = (
     "import base64,json,sys,tempfile;d=json.load(sys.stdin);f=tempfile.NamedTemporaryFile();"
     'f.write(base64.b64decode(d["code"]));f.flush();sys.path.insert(0,f.name);'
-    "from node.lifecycle import installation;installation.as_user(f.name,d)"
+    "from node.lifecycle import elevation;elevation.as_user(f.name,d)"
 )
 
 

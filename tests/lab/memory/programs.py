@@ -25,13 +25,13 @@ def node(process):
 
 def python3(process):
     """The two one-liners with which `node` is installed."""
-    installation = process.host.module("lifecycle.installation")
+    elevation = process.host.module("lifecycle.elevation")
     process.is_node = True
     match process.argv[1:]:
-        case ["-Ic", code] if "installation.as_user(" in code:
-            return installation.as_user("archive", json.load(process.stdin))
-        case ["-I", "-c", installation.AS_ROOT, "archive"]:
-            return installation.as_root()
+        case ["-Ic", code] if "elevation.as_user(" in code:
+            return elevation.as_user("archive", json.load(process.stdin))
+        case ["-I", "-c", elevation.AS_ROOT, "archive"]:
+            return process.host.module("lifecycle.installation").as_root()
     raise NotImplementedError(process.argv)
 
 

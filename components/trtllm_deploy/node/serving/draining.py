@@ -45,7 +45,12 @@ def _drain(slot: Slot) -> None:
     # The mark expires, so that a process that is killed here cannot hide a serving slot for ever.
     system.save(slot.draining, time.time() + NOTICE_SECONDS + DRAIN_SECONDS + 30)
     await_gateway()
-    await_quiet(lambda: connections(slot))
+    await_quiet(lambda: _has_clients(slot))
+
+
+def _has_clients(slot: Slot) -> bool:
+    """An engine that hangs keeps the supervisor's own request open."""
+    return len(connections(slot)) > (1 if releases.status(slot).overdue else 0)
 
 
 def await_gateway() -> None:
@@ -54,9 +59,9 @@ def await_gateway() -> None:
         time.sleep(NOTICE_SECONDS)
 
 
-def await_quiet(open_connections: Callable[[], set[str]]) -> None:
+def await_quiet(is_in_use: Callable[[], object]) -> None:
     started = time.monotonic()
-    while open_connections():
+    while is_in_use():
         if (waited := time.monotonic() - started) > DRAIN_SECONDS:
             return
         time.sleep(min(0.05 + waited / 10, 2))
