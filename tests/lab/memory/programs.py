@@ -104,8 +104,8 @@ def nsenter(process):
             running = [c for c in process.host.docker.containers.values() if c.state == "running"]
             if int(pid) not in [each.process.pid for each in running]:
                 return process.fail(f"nsenter: cannot open /proc/{pid}/ns/net")
-            for _ in range(process.host.open_requests.count(int(port[1:]))):
-                process.say(f"0 0 172.18.0.2{port} 172.18.0.1:40000")
+            for number in range(process.host.open_requests.count(int(port[1:]))):
+                process.say(f"0 0 172.18.0.2{port} 172.18.0.1:{40000 + number}")
             return 0
     raise NotImplementedError(process.argv)
 
