@@ -102,7 +102,7 @@ def test_a_head_that_is_down_does_not_hold_up_the_successor(spanning):
     head.power_off()
     assign(peer, place("new", 0))
     change = begin(peer, "new", share=0)
-    peer.sleep(15)
+    peer.sleep(20)
     assert peer.serving(PORTS["new"])
     change.result()
 

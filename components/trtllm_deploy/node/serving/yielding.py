@@ -14,8 +14,8 @@ from ..protocol import Slot, paths
 from ..protocol.errors import Failure
 from . import draining, releases, stage
 
-POLL_SECONDS = 2
-HEAD_SECONDS = 10  # after this, a head that has not asked is taken to be down or out of the stack
+POLL_SECONDS = 4
+HEAD_SECONDS = 15  # after this, a head that has not asked is taken to be down or out of the stack
 
 
 def watch(container: protocol.Container) -> None:
