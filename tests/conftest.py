@@ -6,6 +6,7 @@ on from what the last one left. It passes alone, and beside any other.
 
 import functools
 import os
+import signal
 
 import pytest
 
@@ -36,6 +37,8 @@ JOURNEY_OF = {f"test_{name}": journey[0] for journey in JOURNEYS for name in jou
 
 
 def pytest_configure(config):
+    # A background job inherits an ignored SIGINT. Pulumi would then wait 5 s in each operation.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     config.addinivalue_line("markers", "lab: needs lab hosts, and so Linux and root")
 
 
