@@ -1,5 +1,6 @@
 """Stacks that a released version deployed, taken over by today's code."""
 
+import contextlib
 import operator
 import shutil
 import ssl
@@ -12,7 +13,7 @@ import pytest
 from lab import deployed, released
 from lab.host import Host
 from lab.monitoring import query
-from lab.observe import CACHE, chat, ranks
+from lab.observe import CACHE, chat
 from lab.system import wait_until
 from lab.team import HELLO, KEY
 from lab.user import BACKEND
@@ -52,8 +53,14 @@ def upgrade(lab, old, *models):
     return lab.internet.uplink_bytes() - downloaded
 
 
-def destroys_both_formats(old):
+def destroys_both_formats(lab, old, *models):
     """Ends with a `destroy` that is the first thing that today's code does to a stack."""
+
+    def serves():
+        with contextlib.suppress(httpx.TransportError):
+            return all(answers(lab, outputs, each) == 200 for each in models)
+
+    outputs = old.stack.outputs()
     old.stack.destroy()
     assert [old.left_behind(host) for host in old.hosts] == [set()] * len(old.hosts)
 
@@ -61,7 +68,7 @@ def destroys_both_formats(old):
     OLD_BACKEND.rename(BACKEND)
     with ThreadPoolExecutor() as pool:
         list(pool.map(Host.rewind, old.hosts))
-    wait_until(lambda: all(map(ranks, old.hosts)), "the release's engines to start")
+    wait_until(serves, "the release to serve again", 120)
     old.stack.destroy()
     assert [old.left_behind(host) for host in old.hosts] == [set()] * len(old.hosts)
 
@@ -90,7 +97,7 @@ def test_a_pair_behind_caddy(lab, deploy):
     assert chat(pair.head, pair.port)
     holding_the_key = f"grep -rlsF -D skip {KEY} /etc /var/lib/trtllm-deploy"
     assert pair.head.ssh(holding_the_key, check=False).stdout == ""
-    destroys_both_formats(pair)
+    destroys_both_formats(lab, pair, "any")
 
 
 def test_a_team_with_a_gateway_and_monitoring(lab, deploy):
@@ -103,4 +110,4 @@ def test_a_team_with_a_gateway_and_monitoring(lab, deploy):
     wait_until(lambda: query(head, "count(up == 1) == count(up)"), "every target to be up", 60)
     keys = peer.ssh("cat /home/$LOGIN/.ssh/authorized_keys").stdout
     assert "metrics-only" not in keys and "gateway-report" not in keys
-    destroys_both_formats(team)
+    destroys_both_formats(lab, team, "chat", "small")

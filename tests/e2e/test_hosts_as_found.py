@@ -23,7 +23,7 @@ def test_what_is_in_the_way_is_refused_with_the_command_that_frees_it(new_spark)
     """The guide leaves a fabric, and the image on the worker."""
     stack, (head, worker) = new_spark.stack, new_spark.hosts
     for host in new_spark.hosts:
-        host.ssh("rm -rf /home/nvidia/.cache")
+        host.ssh("rm -rf /home/nvidia/.cache; docker images -q | xargs -r docker rmi")
     head.ssh(NETPLAN, "12", "14")
     worker.ssh(f"set -e; docker pull {IMAGE}{NETPLAN}", "13", "15")
     worker.ssh(f"docker run -d --rm --name trtllm-multinode {IMAGE} sleep inf")
