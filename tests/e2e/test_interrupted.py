@@ -57,7 +57,7 @@ def test_a_transfer_outlives_a_killed_up_and_a_lost_connection(lab, h100):
         output = up.stdout.read()
     assert up.returncode == 0, output
     assert "pending" not in output
-    assert deployed.downloads(lab).copies_of_the_image(host) < 1.2
+    assert deployed.downloads(lab).copies_of_the_image(host) < 1.1
     assert chat(host, 8000)
 
 

@@ -35,7 +35,7 @@ def test_the_image_and_the_weights_are_downloaded_once_for_both_hosts(spark):
     shards = [each["path"] for each in first_up.hub_requests if each["method"] == "GET"]
     shards = [path for path in shards if "/resolve/" in path and path.endswith(".safetensors")]
     assert len(shards) == len(set(shards)) == files.count(".safetensors ")
-    assert 0.9 < first_up.copies_of_the_image(worker) < 1.2
+    assert 0.9 < first_up.copies_of_the_image(worker) < 1.1
 
 
 def test_hosts_are_distinct_debian_13_machines_with_ordinary_logins(lab, spark):

@@ -34,7 +34,7 @@ def test_four_sparks_serve_from_one_download_and_shrink_to_two_with_a_new_head(l
     assert a.starts()[-1]["ranks"] == 4
     assert all(ranks(host) for host in four.hosts)
     assert chat(a)
-    assert 0.9 < four.first_up.copies_of_the_image(a) < 1.2
+    assert 0.9 < four.first_up.copies_of_the_image(a) < 1.1
 
     four.stack.configure(serve={"port": 8355})
     deploy(four.stack, "spark-b", "spark-a")
