@@ -52,11 +52,9 @@ class Roster:
 
     replicas: dict[str, Where] = field(default_factory=dict)
 
-    def on(self, host: str) -> list[protocol.Place]:
-        return [each.places[host] for each in self.replicas.values() if host in each.places]
-
-    def running_on(self, host: str) -> list[protocol.Place]:
-        return [each for each in self.on(host) if each.load == protocol.ALWAYS]
+    def on(self, host: str) -> protocol.Assignment:
+        here = (each for each in self.replicas.values() if host in each.places)
+        return protocol.Assignment([each.places[host] for each in here])
 
 
 def sentences(
@@ -138,8 +136,8 @@ def _hands_over(old: Roster, new: Roster, name: str, shareable: Mapping[str, flo
     if not before or len(after.places) > 1 or before.places.keys() != after.places.keys():
         return False
     ((host, place),) = after.places.items()
-    wanted = protocol.Assignment(new.on(host))
-    return wanted.hands_over(before.places[host], place, old.running_on(host), shareable[host])
+    occupied = old.on(host).running
+    return new.on(host).hands_over(before.places[host], place, occupied, shareable[host])
 
 
 def _obstacles(old: Roster, new: Roster, shareable: Mapping[str, float]) -> dict[str, set[str]]:
@@ -153,8 +151,7 @@ def _obstacles(old: Roster, new: Roster, shareable: Mapping[str, float]) -> dict
     found: dict[str, set[str]] = defaultdict(set)
     for name, where in new.replicas.items():
         for host, place in where.places.items() if where.runs else ():
-            wanted = protocol.Assignment(new.on(host))
-            slots = wanted.obstacles(place, old.running_on(host), shareable[host])
+            slots = new.on(host).obstacles(place, old.on(host).running, shareable[host])
             found[name] |= {owners.get((host, slot), name) for slot in [*slots, place.slot]}
         found[name].discard(name)
     return found

@@ -117,14 +117,15 @@ def _try(
     restart: bool,
 ) -> releases.Status:
     slot, place = Slot(container.slot), Place.of(container, request.server.port)
-    before = releases.status(slot)
+    before, old = releases.status(slot), None
     if not _has_its_room(slot, place, container.peers):
         stop = functools.partial(draining.stop, slot, slot.unit(container.name))
         room.make(place, container.peers, request.limits.start_seconds, stop)
         room.take_gateways_port(place.port, undo)
+        old = _lone_place(slot, container)
     restart |= (before.release, before.phase) == (identity, "serving") and not _is_whole(slot)
     try:
-        if (old := _lone_place(slot, container)) and sharing.hands_over(old, place):
+        if old and sharing.hands_over(old, place):
             handover.begin(old)
         status = _switch(container, identity, request.limits, restart=restart)
     finally:
